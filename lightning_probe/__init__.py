@@ -1,0 +1,47 @@
+"""A training monitor for PyTorch: what every layer is doing, and which one is in trouble.
+
+Names are imported on first use, because TensorBoard and the command line import this package and must not load torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_probe.callback import ActivationProbe as ActivationProbe
+    from lightning_probe.failures import ProbeWarning as ProbeWarning
+    from lightning_probe.hooks.capture import capture as capture
+    from lightning_probe.hooks.table import layer_table as layer_table
+    from lightning_probe.loop import Probe as Probe
+    from lightning_probe.output.pictures import draw_features as draw_features
+    from lightning_probe.output.pictures import draw_kernels as draw_kernels
+    from lightning_probe.store.reader import load as load
+    from lightning_probe.store.run import Run as Run
+    from lightning_probe.store.sample import Finding as Finding
+    from lightning_probe.store.sample import Sample as Sample
+    from lightning_probe.summary.own import Statistic as Statistic
+
+_HOMES = {
+    "ActivationProbe": "callback",
+    "Finding": "store.sample",
+    "Probe": "loop",
+    "ProbeWarning": "failures",
+    "Run": "store.run",
+    "Sample": "store.sample",
+    "Statistic": "summary.own",
+    "capture": "hooks.capture",
+    "draw_features": "output.pictures",
+    "draw_kernels": "output.pictures",
+    "layer_table": "hooks.table",
+    "load": "store.reader",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Selecting layers, and tapping their tensors in the forward and backward pass."""

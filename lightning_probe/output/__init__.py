@@ -1,0 +1,1 @@
+"""Where samples and findings are shown: TensorBoard, pictures and the console."""

@@ -1,0 +1,1 @@
+"""What a probe records, as plain values, and its stored form. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Watching every step, and tracing the first NaN."""
