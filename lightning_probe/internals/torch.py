@@ -1,1 +1,179 @@
 """Private attributes of torch."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch._dynamo
+from torch import Tensor, nn
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+from torch.autograd.graph import Node
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+from torch.nn.modules import module as module_globals
+from torch.utils._python_dispatch import _disable_current_modes
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Run operators outside the user's modes and autocast.
+
+    Selective checkpointing replays the operators that its mode saw, so one of ours among them would corrupt gradients.
+    """
+    with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+        if torch._C._len_torch_dispatch_stack():
+            with _disable_current_modes():
+                yield
+        else:
+            yield
+
+
+def in_backward() -> bool:
+    """Whether this thread is running a backward pass, where a module call is checkpointing's recomputation."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def in_transform() -> bool:
+    """Whether ``vmap``, ``jacrev`` or the like is running, or ``torch.jit.trace``."""
+    return torch._C._functorch.peek_interpreter_stack() is not None or torch._C._get_tracing_state() is not None
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether ``tensor`` is of a subclass that runs its own operators, and may have no memory of its own."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """``tensor`` detached, as a ``Tensor`` of no subclass."""
+    if type(tensor) is Tensor or type(tensor) is nn.Parameter:
+        return tensor.detach()
+    if isinstance(tensor, AsyncCollectiveTensor):
+        return plain(tensor.trigger_wait())
+    if is_wrapper(tensor):
+        raise TypeError(f"the tensor subclass {type(tensor).__name__} keeps its values to itself")
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.detach().as_subclass(Tensor)
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    """The tensor that owns the memory of a view."""
+    return tensor._base
+
+
+def next_sequence_nr() -> int:
+    """The number that this thread's next autograd node will get."""
+    return torch.autograd._get_sequence_nr()
+
+
+def sequence_nr(node: Node) -> int:
+    """The place of ``node`` in the order of the forward pass."""
+    return node._sequence_nr()
+
+
+def wrap_autograd_engine(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Callable[[], None]:
+    """Wrap the call that starts every backward pass, until the returned function is called.
+
+    It takes the roots and their gradients first, and ``accumulate_grad``, which is false for ``autograd.grad``.
+    """
+    original = torch.autograd._engine_run_backward
+    torch.autograd._engine_run_backward = wrap(original)
+    return lambda: setattr(torch.autograd, "_engine_run_backward", original)
+
+
+# Compiled code guards on the keys of these dicts, so the fresh key of each public registration would recompile it.
+_HOOK_KEY = -0x70726F6265
+
+
+def add_forward_hooks(
+    before: Callable[..., None] | None, after: Callable[..., None], module: nn.Module | None = None
+) -> Callable[[], None]:
+    """Hook ``module`` after its other hooks, or else every module before them, until the returned function is called.
+
+    The hooks are called as ``before(module, args)`` and ``after(module, args, kwargs, output)``.
+    """
+    tables: list[Any]
+    if module is None:
+        g = module_globals
+        tables = [g._global_forward_pre_hooks, g._global_forward_hooks, g._global_forward_hooks_with_kwargs]
+    else:
+        tables = [module._forward_pre_hooks, module._forward_hooks, module._forward_hooks_with_kwargs]
+    undo = ExitStack()
+    for table, entry in zip(tables, (before, after, True), strict=True):
+        if entry is not None:
+            table[_HOOK_KEY] = entry
+            undo.callback(table.pop, _HOOK_KEY, None)
+    return undo.close
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Whether something may edit the module's arguments or its output."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def never_compiled_alone(function: F, *, nor_its_calls: bool = True) -> F:
+    """Keep ``torch.compile`` from making a graph of ``function``, which it may still inline into the caller's graph."""
+    calls = _FrameAction.SKIP if nor_its_calls else _FrameAction.DEFAULT
+    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, calls))
+    return function
+
+
+def doubled_recompile_limits() -> Callable[[], None]:
+    """Allow each compiled function twice as many graphs, until the returned function is called."""
+    config = torch._dynamo.config
+    before = {name: getattr(config, name) for name in ("recompile_limit", "accumulated_recompile_limit")}
+    undo = ExitStack()
+    for name, limit in before.items():
+        setattr(config, name, 2 * limit)
+        undo.callback(setattr, config, name, limit)
+    return undo.close
+
+
+@torch.compiler.assume_constant_result
+def traced_graph_allows_effects() -> bool:
+    """While compiling: whether this is outside the bodies of ``torch.cond`` and its kind, which must be pure."""
+    tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.current_tracer
+    while tracer.parent is not None:
+        if "checkpoint" not in str(tracer.source_target):
+            return False
+        tracer = tracer.parent
+    return not torch.compiler.is_exporting()
+
+
+def loss_scale(scaler: Any) -> Tensor | None:
+    """The scaler's current scale, left on its device because ``get_scale()`` waits for it."""
+    return scaler._scale if scaler is not None and scaler.is_enabled() else None
+
+
+def is_unscaled(scaler: Any, optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the scaler has already divided this optimizer's gradients."""
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    return state is not None and state["stage"].name != "READY"
+
+
+def shard_offsets(tensor: DTensor) -> tuple[int, ...]:
+    """Where this rank's shard starts along each dimension."""
+    return compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1]
+
+
+def flat_shards(model: nn.Module) -> Iterator[tuple[Tensor, torch.Size, bool, Any]]:
+    """Each parameter under ``FullyShardedDataParallel``: its shape, whether it is split, and its replicas' group."""
+    for wrapper in model.modules():
+        if isinstance(wrapper, FullyShardedDataParallel) and (flat := wrapper._flat_param) is not None:
+            sharded = wrapper.sharding_strategy is not ShardingStrategy.NO_SHARD
+            parts = (
+                zip(flat._params, flat._shapes, strict=True)
+                if flat._params
+                else [(flat, flat._unpadded_unsharded_size)]
+            )
+            for parameter, shape in parts:
+                yield parameter, shape, sharded, getattr(wrapper, "_inter_node_pg", None)
+
+
+def default_store() -> torch.distributed.Store:
+    """The key-value store behind the default process group."""
+    return torch.distributed.distributed_c10d._get_default_store()
