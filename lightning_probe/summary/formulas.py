@@ -1,0 +1,59 @@
+"""The arithmetic that every kernel and the host share.
+
+These functions use operators only, and no global name or branch, so that the same text runs on Python numbers, NumPy
+arrays and tensors, and compiles under Numba and Triton.
+"""
+
+from typing import Any
+
+Moments = tuple[Any, Any, Any, Any, Any, Any]
+"""``n, scale, mean, m2, m3, m4``, where ``mk`` is the sum of ``((x - mean) / scale) ** k``. All zero for no values.
+
+The scale is any number that keeps the fourth power in range.
+"""
+
+
+def pool_moments(a: Moments, b: Moments) -> Moments:
+    """The moments of two sets of values taken together, by the pairwise update of Chan and Pébay."""
+    na, scale_a, mean_a, a2, a3, a4 = a
+    nb, scale_b, mean_b, b2, b3, b4 = b
+    n = na + nb
+    share_a = na / (n + (n == 0))
+    share_b = nb / (n + (n == 0))
+    scale = scale_a * (scale_a >= scale_b) + scale_b * (scale_a < scale_b)
+    unit = scale + (scale == 0)
+    ra = scale_a / unit
+    rb = scale_b / unit
+    a2, a3, a4 = a2 * ra * ra, a3 * ra * ra * ra, a4 * ra * ra * ra * ra
+    b2, b3, b4 = b2 * rb * rb, b3 * rb * rb * rb, b4 * rb * rb * rb * rb
+    gap = mean_b / unit - mean_a / unit
+    da = -gap * share_b
+    db = gap * share_a
+    m2 = a2 + b2 + na * da * da + nb * db * db
+    m3 = a3 + b3 + da * (3 * a2 + na * da * da) + db * (3 * b2 + nb * db * db)
+    m4 = a4 + b4 + da * (4 * a3 + da * (6 * a2 + na * da * da)) + db * (4 * b3 + db * (6 * b2 + nb * db * db))
+    return n, scale, mean_a * share_a + mean_b * share_b, m2, m3, m4
+
+
+def centre_moments(n: Any, scale: Any, shift: Any, s1: Any, s2: Any, s3: Any, s4: Any) -> Moments:
+    """The moments of ``n`` values from ``sk``, the sums of ``(x / scale - shift) ** k`` for a shift near the data."""
+    d = s1 / (n + (n == 0))
+    m2 = s2 - d * s1
+    m3 = s3 - d * (3 * s2 - 2 * d * s1)
+    m4 = s4 - d * (4 * s3 - d * (6 * s2 - 3 * d * s1))
+    return n, scale * (n > 0), (shift + d) * scale * (n > 0), m2, m3, m4
+
+
+def draw(slot: Any, slots: Any, numel: Any, seen: Any) -> tuple[Any, Any]:
+    """Which of ``numel`` new elements is offered to a slot of the subset, and whether it displaces what is there.
+
+    Each slot draws from its own stretch of the tensor, at a hashed place, because a fixed stride aliases with channels.
+    It accepts with the new elements' share of all those seen. The slots are then independent draws that together
+    favour no element, however many calls are pooled. Every intermediate fits a signed 64-bit integer.
+    """
+    bits = ((slot + 1) * 0x61C88647 + (seen % 0x7FFFFFFF) * 0x2545F491) & 0xFFFFFFFF
+    bits = ((bits ^ (bits >> 16)) * 0x21F0AAAD) & 0xFFFFFFFF
+    bits = ((bits ^ (bits >> 15)) * 0x735A2D97) & 0xFFFFFFFF
+    coin = ((bits ^ (bits >> 15)) * 0x45D9F3B) & 0xFFFFFFFF
+    position = (slot * numel + (((bits >> 10) * numel) >> 22)) // slots
+    return position, (coin >> 10) * (seen + numel) < numel << 22
