@@ -1,5 +1,6 @@
 """Private attributes of torch."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
@@ -110,6 +111,27 @@ def add_forward_hooks(
     return undo.close
 
 
+class _OtherTable(OrderedDict[int, Any]):
+    pass
+
+
+def outdate_hookless_graphs() -> Callable[[], None]:
+    """Make graphs that were compiled without process-wide hooks fail their guards, until the result is called.
+
+    They guard on the type of torch's hook tables but not on their contents, so one table is given another type.
+    """
+    original = module_globals._global_backward_pre_hooks
+    if original:  # With a hook in it, graphs go through the code that reads every table.
+        return lambda: None
+    stand_in = module_globals._global_backward_pre_hooks = _OtherTable()
+
+    def restore() -> None:
+        if not stand_in:  # The handle of a hook that was added meanwhile points at the stand-in.
+            module_globals._global_backward_pre_hooks = original
+
+    return restore
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
     """Whether something may edit the module's arguments or its output."""
     return bool(module._forward_hooks or module._forward_pre_hooks)
@@ -177,3 +199,18 @@ def flat_shards(model: nn.Module) -> Iterator[tuple[Tensor, torch.Size, bool, An
 def default_store() -> torch.distributed.Store:
     """The key-value store behind the default process group."""
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def register_effect(operator: Any) -> None:
+    """Keep the compiler from dropping an operator that returns nothing."""
+    import os
+    if os.environ.get("FX"):
+        torch.fx.node.has_side_effect(operator)
+    else:
+        from torch._higher_order_ops.effects import _register_effectful_op, _EffectType
+        _register_effectful_op(operator, _EffectType.ORDERED)
+
+
+def foreach_norm(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """The 2-norm of each tensor, summed in ``dtype``: one call, and on CUDA a few kernels in all."""
+    return list(torch._foreach_norm(tensors, 2, dtype=dtype))
