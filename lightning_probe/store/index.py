@@ -1,0 +1,86 @@
+"""Quick cuts through the statistics of one run, which can have millions of rows."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from lightning_probe.store.sample import SIGNALS, Structure
+
+
+def forward_order(structure: Structure) -> Callable[[str, str], int]:
+    """A sort key for a signal and a name that puts rows in the order in which their layers ran."""
+    positions = {layer.name: position for position, layer in enumerate(structure.layers)}
+    # A module that is used only through its weight, or not watched, goes beside the parameter defined before it.
+    # One that holds a parameter beside its children, such as a position embedding, returns last but uses it early.
+    composite = {layer.name for layer in structure.layers if layer.composite}
+    parameters, previous = {}, -1
+    for parameter in structure.parameters:
+        if parameter.layer not in composite:
+            previous = positions.get(parameter.layer, previous)
+        parameters[parameter.name] = previous
+
+    def position(signal: str, name: str) -> int:
+        if name in parameters:
+            return parameters[name]
+        return positions.get(structure.layer_of(signal, name), len(positions))
+
+    return position
+
+
+class _Labels:
+    """A text column as integers."""
+
+    def __init__(self, column: pa.ChunkedArray) -> None:
+        whole = column.combine_chunks()
+        self.values: list[str] = whole.dictionary.to_pylist()
+        self.codes: NDArray[np.integer] = whole.indices.to_numpy()
+
+    def equal(self, value: str) -> NDArray[np.bool_]:
+        return self.codes == (self.values.index(value) if value in self.values else -1)
+
+    def present(self, rows: NDArray[np.bool_]) -> list[int]:
+        return np.flatnonzero(np.bincount(self.codes[rows])).tolist()
+
+
+class StatsIndex:
+    """Selects from the ``stats`` table by stage, signal and name."""
+
+    def __init__(self, table: pa.Table, structure: Structure) -> None:
+        self._table = table
+        self._position = forward_order(structure)
+        self._steps = table["step"].to_numpy()
+        self._stages, self._signals, self._names = (_Labels(table[label]) for label in ("stage", "signal", "name"))
+
+    def signals(self, stage: str) -> list[str]:
+        """The signals that have rows."""
+        present = {self._signals.values[code] for code in self._signals.present(self._stages.equal(stage))}
+        return [signal for signal in SIGNALS if signal in present]
+
+    def names(self, signal: str, stage: str) -> list[str]:
+        """The names that have rows, in forward order."""
+        return [self._names.values[code] for code in self._ordered(signal, self._select(signal, stage))]
+
+    def matrix(self, signal: str, statistic: str, stage: str) -> pd.DataFrame:
+        """Names by steps."""
+        rows = self._select(signal, stage)
+        codes = self._ordered(signal, rows)
+        row_of = np.zeros(len(self._names.values), np.intp)
+        row_of[codes] = np.arange(len(codes))
+        columns, steps = pd.factorize(self._steps[rows])
+        cells = np.full((len(codes), len(steps)), np.nan)
+        cells[row_of[self._names.codes[rows]], columns] = self._table[statistic].to_numpy()[rows]
+        names = pd.Index([self._names.values[code] for code in codes], name="name")
+        return pd.DataFrame(cells, names, pd.Index(steps, name="step"), copy=False)
+
+    def rows(self, signal: str, name: str, stage: str) -> pa.Table:
+        """One tensor's rows."""
+        return self._table.filter(self._select(signal, stage) & self._names.equal(name))
+
+    def _select(self, signal: str, stage: str) -> NDArray[np.bool_]:
+        return self._signals.equal(signal) & self._stages.equal(stage)
+
+    def _ordered(self, signal: str, rows: NDArray[np.bool_]) -> list[int]:
+        return sorted(self._names.present(rows), key=lambda code: self._position(signal, self._names.values[code]))

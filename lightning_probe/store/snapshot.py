@@ -1,0 +1,141 @@
+"""The tables of one stored run, as they were at one moment."""
+
+import json
+import math
+import time
+import warnings
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lightning_probe.failures import ProbeWarning
+from lightning_probe.store.layout import END_FILE, FORMAT, SEGMENT, START_FILE, File, Place
+from lightning_probe.store.streams import read_segment
+from lightning_probe.store.tables import COLUMNS
+
+LIVE_SECONDS = 60.0
+"""A file that ends in mid-record is taken to be still in writing if it changed this recently."""
+
+
+@dataclass
+class _Fit:
+    files: list[File]
+    first_step: int | None
+    final_sizes: dict[str, int] | None
+    superseded_from: float = field(default=math.inf)
+
+
+class Snapshot:
+    """Lists the files at once, and reads each table on first use, up to the sizes that were listed."""
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.files = place.files()
+        self.problems: list[str] = []
+        self._tables: dict[str, pa.Table] = {}
+        self._newer: list[int] = []
+        fits = (self._open_fit(list(files)) for _, files in groupby(self.files, lambda file: file.fit))
+        self._fits = [fit for fit in fits if fit]
+        if self._newer:
+            message = (
+                f"{place.path} holds format {max(self._newer)}, and this lightning_probe reads up to format {FORMAT}. "
+                "Upgrade it with `pip install --upgrade lightning-probe`."
+            )
+            if not self._fits:
+                raise ValueError(message)
+            self._complain(f"{message} Only the fits in older formats are loaded.")
+        superseded_from = math.inf
+        for fit in reversed(self._fits):
+            fit.superseded_from = superseded_from
+            if fit.first_step is not None:
+                superseded_from = min(superseded_from, fit.first_step)
+
+    def table(self, name: str) -> pa.Table:
+        """A table of the format, by step, without what later fits superseded."""
+        if name not in self._tables:
+            batches = self._rows(name) if name in ("steps", "findings") else self._samples(name)
+            parts = [pa.Table.from_batches(list(alike)) for _, alike in groupby(batches, lambda batch: batch.schema)]
+            parts = parts or [pa.Table.from_batches([], pa.schema(COLUMNS[name]))]
+            self._tables[name] = pa.concat_tables(parts, promote_options="permissive")
+        return self._tables[name]
+
+    def _rows(self, table: str) -> list[pa.RecordBatch]:
+        return [
+            batch if fit.superseded_from == math.inf else batch.filter(pc.less(batch["step"], fit.superseded_from))
+            for fit in self._fits
+            for batch in self._batches(fit, table)
+        ]
+
+    def _samples(self, table: str) -> list[pa.RecordBatch]:
+        """In these tables a batch is one sample, so whole batches are kept or dropped, and nothing is copied."""
+        latest = {}
+        for fit in self._fits:
+            for batch in self._batches(fit, table):
+                step = batch["step"][0].as_py()
+                if step < fit.superseded_from:
+                    latest[step, batch["stage"].indices[0].as_py()] = batch
+        return [latest[when] for when in sorted(latest)]
+
+    def _batches(self, fit: _Fit, table: str) -> list[pa.RecordBatch]:
+        files = [file for file in fit.files if (match := SEGMENT.fullmatch(file.name)) and match[1] == table]
+        files = [file for file in files if file.size]
+        contents = self.place.fs.cat_ranges([file.path for file in files], 0, [file.size for file in files])
+        batches = []
+        for file, data in zip(files, contents, strict=True):
+            if isinstance(data, Exception):
+                self._complain(f"{file.path} cannot be read ({type(data).__name__}: {data}). The rest is loaded.")
+                continue
+            segment = read_segment(data)
+            batches += segment.batches
+            kept = f"Its first {len(segment.batches):,} records and the other files are loaded."
+            if segment.error and not segment.torn:
+                self._complain(f"{file.path} is damaged ({segment.error}). {kept}")
+            elif segment.torn and not _is_live(fit, file) and not _is_short(fit, file.name, file.size):
+                self._complain(f"{file.path} is cut off in mid-record, as by a killed job or a full disk. {kept}")
+        return batches
+
+    def _open_fit(self, files: list[File]) -> _Fit | None:
+        by_name = {file.name: file for file in files}
+        directory = files[0].path.rpartition("/")[0]
+        if set(by_name) == {START_FILE} and not files[0].size:  # It is starting at this moment.
+            return None
+        start = self._read_json(f"{directory}/{START_FILE}", "format")
+        if start.get("format", FORMAT) > FORMAT:
+            self._newer.append(start["format"])
+            return None
+        ended = END_FILE in by_name and by_name[END_FILE].size > 0
+        end = self._read_json(by_name[END_FILE].path, "sizes") if ended else {}
+        fit = _Fit(files, start.get("first_step"), end.get("sizes"))
+        for name, size in (fit.final_sizes or {}).items():
+            if name not in by_name:
+                self._complain(f"{directory}/{name} is missing. The rest is loaded.")
+            elif _is_short(fit, name, by_name[name].size):
+                self._complain(
+                    f"{directory}/{name} is cut off: it has {by_name[name].size:,} of the {size:,} bytes that were "
+                    "written, as after an unfinished copy. Its whole records and the other files are loaded."
+                )
+        return fit
+
+    def _read_json(self, path: str, required: str) -> dict[str, Any]:
+        try:
+            content: dict[str, Any] = json.loads(self.place.fs.cat_file(path))
+            content[required]
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            self._complain(f"{path} is missing or damaged ({type(error).__name__}: {error}). The rest is loaded.")
+            return {}
+        return content
+
+    def _complain(self, problem: str) -> None:
+        self.problems.append(problem)
+        warnings.warn(problem, ProbeWarning, stacklevel=2)
+
+
+def _is_live(fit: _Fit, file: File) -> bool:
+    return fit.final_sizes is None and file.modified is not None and time.time() - file.modified < LIVE_SECONDS
+
+
+def _is_short(fit: _Fit, name: str, size: int) -> bool:
+    return size < (fit.final_sizes or {}).get(name, 0)
