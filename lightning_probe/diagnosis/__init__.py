@@ -1,0 +1,6 @@
+"""Turns samples into findings. Nothing here imports torch."""
+
+from lightning_probe.diagnosis.checks import KINDS
+from lightning_probe.diagnosis.verdicts import Diagnosis, Rule
+
+__all__ = ["KINDS", "Diagnosis", "Rule"]

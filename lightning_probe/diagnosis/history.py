@@ -1,0 +1,118 @@
+"""The little that the checks remember from earlier samples."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_probe.diagnosis.view import View
+
+RECTIFIERS = frozenset({"ReLU", "ReLU6"})
+# Weights that start at or near zero are measured against the scale that most initialisations give.
+USUAL_WEIGHT = 0.02
+
+
+@dataclass
+class Baseline:
+    """How the run began and the best it has done. Plain values, which go into the checkpoint."""
+
+    first_step: int | None = None
+    first_loss: float = math.nan
+    least_loss: float = math.nan
+    first_activation: float = math.nan
+    peak_gradient: float = math.nan
+    first_logits: dict[str, float] = field(default_factory=dict)
+    peak_ratios: dict[int, float] = field(default_factory=dict)
+    trained: set[str] = field(default_factory=set)
+
+
+class History:
+    """The latest sample as ``now``, the one ``before`` it, and running figures.
+
+    Attributes:
+        silences: For each output with units that are off, how many values in a row each unit has been off for.
+    """
+
+    def __init__(self, first: View, baseline: Baseline) -> None:
+        self.now = first
+        self.before: View | None = None
+        self.baseline = baseline
+        self.silences: dict[str, NDArray[np.uint16]] = {}
+        self._note()
+
+    def add(self, view: View) -> None:
+        """Move on to the next sample."""
+        self.before, self.now = self.now, view
+        self._note()
+
+    def _note(self) -> None:
+        now, baseline = self.now, self.baseline
+        if baseline.first_step is None:
+            baseline.first_step = now.sample.step
+        if math.isnan(baseline.first_loss) and math.isfinite(now.loss):
+            baseline.first_loss = float(now.loss)
+        if math.isnan(baseline.first_activation):
+            baseline.first_activation = largest(now["activation"]["p75"])
+        baseline.least_loss = float(np.fmin(baseline.least_loss, now.loss))
+        baseline.peak_gradient = float(np.fmax(baseline.peak_gradient, now.sample.totals.get("grad_norm", math.nan)))
+        for name, heads in now.sample.attention.items():
+            if name not in baseline.first_logits:
+                baseline.first_logits[name] = largest(heads.max_logit)
+        for optimizer, ratio in fastest_ratios(now).items():
+            baseline.peak_ratios[optimizer] = max(ratio, baseline.peak_ratios.get(optimizer, 0.0))
+        self._note_training()
+        self._note_silences()
+
+    def _note_training(self) -> None:
+        trained = self.baseline.trained
+        trained.update(self.now["weight_grad"].names)
+        if self.before is None:
+            return
+        # A head that trains only on odd steps has no gradient at any sample, but it moves between them.
+        weights, earlier = self.now["weight"], self.before["weight"]
+        values, earlier_values = weights["rms"], earlier["rms"]
+        for name in weights.index.keys() - trained:
+            if name in earlier.index and values[weights.index[name]] != earlier_values[earlier.index[name]]:
+                trained.add(name)
+
+    def _note_silences(self) -> None:
+        outputs, gradients = self.now["activation"], self.now["activation_grad"]
+        counts, zeros = outputs["count"].tolist(), gradients["zero_frac"].tolist()
+        silences = {}
+        for row, (name, layer) in enumerate(zip(outputs.names, outputs.layers, strict=True)):
+            if (units := outputs.units(row)) is None:
+                continue
+            if layer.type in RECTIFIERS:
+                off = units[1] <= 0
+            elif (at := gradients.index.get(name)) is not None and zeros[at] > 0.5:
+                # F.relu has no module. It shows in the layer before it: never positive, and no gradient comes back.
+                slopes = gradients.units(at)
+                if slopes is None or slopes.shape != units.shape:
+                    continue
+                off = (units[1] <= 0) & (slopes[0] == 0) & (slopes[1] == 0)
+            else:
+                continue
+            if np.count_nonzero(off) * 2 >= off.size:
+                earlier = self.silences.get(name)
+                so_far = (
+                    earlier if earlier is not None and earlier.shape == off.shape else np.zeros_like(off, np.uint16)
+                )
+                silences[name] = (np.minimum(so_far, 30_000) + np.uint16(min(counts[row] // off.size, 30_000))) * off
+        self.silences = silences
+
+
+def largest(values: NDArray[np.float64]) -> float:
+    """The largest value that is not NaN, or NaN if there is none."""
+    return float(np.fmax.reduce(values, initial=np.nan))
+
+
+def fastest_ratios(view: View) -> dict[int, float]:
+    """For each optimizer that stepped, the update-to-weight ratio of its fastest matrix."""
+    updates = view.matrices("update")
+    fastest: dict[int, float] = {}
+    for name, ratio in zip(updates.names, updates["ratio"].tolist(), strict=True):
+        optimizer = view.parameters[name].optimizer
+        if optimizer is not None and ratio >= fastest.get(optimizer, 0.0):
+            fastest[optimizer] = ratio
+    return fastest

@@ -1,0 +1,143 @@
+"""Checks on what a layer's units put out."""
+
+import re
+
+import numpy as np
+
+from lightning_probe.diagnosis.history import RECTIFIERS, History, largest
+from lightning_probe.diagnosis.suspicion import Suspicion, likewise
+from lightning_probe.diagnosis.view import View
+
+DEAD_SHARE = 0.8
+DEAD_VALUES = 64
+ENOUGH_UNITS = 128
+SATURATED_SLOPE = 0.1
+COLLAPSED_RANGE = 1e-3
+COLLAPSED_VALUES = 4
+SHARP_ENTROPY = 0.1
+SHARP_LOGIT = 100.0
+RUNAWAY_LOGIT = 1e3
+RUNAWAY_GROWTH = 10.0
+
+GATE = re.compile(r"gat(e|ing)|scale_activation|mask|attention|attn|(^|[._])se\d*($|[._])", re.IGNORECASE)
+
+
+def dead_units(history: History) -> Suspicion | None:
+    """Rectified layers in which few units ever fire."""
+    now = history.now
+    dead = {}
+    for name, silence in history.silences.items():
+        off = int(np.count_nonzero(silence >= DEAD_VALUES))
+        # A wide layer can be very sparse and still have all the units that it needs.
+        if off >= DEAD_SHARE * silence.size and silence.size - off < ENOUGH_UNITS and now.learns(name):
+            dead[name] = off, silence.size
+    if not dead:
+        return None
+    name, *others = dead
+    off, width = dead[name]
+    outputs = now["activation"]
+    subject = name if outputs.layers[outputs.index[name]].type in RECTIFIERS else f"the ReLU after {name}"
+    return Suspicion(
+        name,
+        f"{off} of the {width} units of {subject} stay off for every input, so they pass on no signal and no "
+        f"gradient.{likewise(others)}",
+        "Lower the learning rate or add warm-up, check this layer's bias and the scale of its input, or use a "
+        "normalisation layer, LeakyReLU or GELU.",
+        {"dead": off, "units": width},
+        list(dead),
+    )
+
+
+def saturated(history: History) -> Suspicion | None:
+    """Hidden tanh and sigmoid layers that are flat for nearly all of their inputs."""
+    now = history.now
+    squashed = now["activation"].where([layer.type in ("Tanh", "Sigmoid") for layer in now["activation"].layers])
+    # Both derivatives are polynomials in the output, so the moments give the exact mean slope, as a share of its peak.
+    squares = squashed["rms"] ** 2
+    slopes = np.where(
+        [layer.type == "Tanh" for layer in squashed.layers], 1 - squares, 4 * (squashed["mean"] - squares)
+    )
+    flat = [row for row in np.flatnonzero(slopes < SATURATED_SLOPE) if _is_hidden(now, squashed.names[row])]
+    if not flat:
+        return None
+    name, *others = (squashed.names[row] for row in flat)
+    slope = max(slopes[flat[0]], 0.0)
+    return Suspicion(
+        name,
+        f"The outputs of {name} ({squashed.layers[flat[0]].type}) are stuck at its ends: its mean slope is {slope:.1%} "
+        f"of its steepest, so little gradient gets through.{likewise(others)}",
+        "Scale the inputs to about unit variance, start the layer before it with smaller weights, or normalise before it.",
+        {"slope": slope},
+        [name, *others],
+    )
+
+
+def _is_hidden(view: View, name: str) -> bool:
+    """Gates, and a network's last layer, are meant to reach their ends. A GAN's networks differ by optimizer."""
+    if GATE.search(name) or not view.learns(name):
+        return False
+    owners, layers, row = view.matrix_layers, view["activation"].layers, view["activation"].index[name]
+    before = [owners[layer.name] for layer in layers[:row] if layer.name in owners]
+    after = [owners[layer.name] for layer in layers[row:] if layer.name in owners]
+    return bool(after) and (not before or before[-1] == after[0])
+
+
+def collapsed(history: History) -> Suspicion | None:
+    """Layers, up to the last one, that give the same output for every input.
+
+    Constant layers elsewhere are common and harmless: a token-type embedding, or a branch that starts at zero.
+    """
+    outputs = history.now["activation"]
+    counts, scales = outputs["count"], outputs["rms"]
+    constant: list[tuple[str, float]] = []
+    for row in reversed(range(len(outputs))):
+        units = outputs.units(row)
+        if units is None or outputs.layers[row].composite or not history.now.learns(outputs.names[row]):
+            continue
+        share = float(np.mean(units[1] - units[0], dtype=np.float64) / scales[row]) if scales[row] else 0.0
+        if counts[row] < COLLAPSED_VALUES * units.shape[1] or not share < COLLAPSED_RANGE:
+            break
+        constant.insert(0, (outputs.names[row], share))
+    if len(constant) < 2:
+        return None
+    name, share = constant[0]
+    at_input = name == outputs.names[0]
+    return Suspicion(
+        name,
+        f"From {name} on, the output no longer depends on the input: over a batch, its units move by {share:.2g} of "
+        "their size.",
+        "This is the first watched layer, so check that the examples in a batch differ and that their scale is sensible."
+        if at_input
+        else "Check what this layer is given and that its weights have not shrunk to zero. If a constant satisfies the "
+        "loss, add a stop-gradient, negative pairs or a variance term.",
+        {"range": share},
+        [name for name, _ in constant],
+    )
+
+
+def attention_collapse(history: History) -> Suspicion | None:
+    """Attention whose logits have run away.
+
+    Healthy pretrained models have single heads that attend to one position, and some have huge logits from the start.
+    """
+    found = {}
+    for name, heads in history.now.sample.attention.items():
+        logit = largest(heads.max_logit)
+        if not logit > SHARP_LOGIT:
+            continue
+        sharp = (heads.entropy < SHARP_ENTROPY) & (heads.max_logit > SHARP_LOGIT)
+        grown = logit > max(RUNAWAY_LOGIT, RUNAWAY_GROWTH * history.baseline.first_logits[name])
+        if sharp.mean() > 0.5 or (grown and sharp.any()):
+            found[name] = logit, int(sharp.sum()), sharp.size
+    if not found:
+        return None
+    name, *others = found
+    logit, sharp_heads, all_heads = found[name]
+    return Suspicion(
+        name,
+        f"The attention logits of {name} reach {logit:.3g}, and {sharp_heads} of its {all_heads} heads put nearly all "
+        f"their weight on one position.{likewise(others)}",
+        "Normalise queries and keys, check the scaling by 1/sqrt(head size), or lower the learning rate and add warm-up.",
+        {"max_logit": logit, "sharp_heads": sharp_heads},
+        list(found),
+    )

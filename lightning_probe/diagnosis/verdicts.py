@@ -1,0 +1,131 @@
+"""Decides which suspicions become findings: each once, when it has lasted, and a cause in place of its consequences."""
+
+import json
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from lightning_probe.diagnosis.checks import CHECKS, KINDS, Check, explains
+from lightning_probe.diagnosis.history import Baseline, History
+from lightning_probe.diagnosis.suspicion import Suspicion
+from lightning_probe.diagnosis.view import View
+from lightning_probe.failures import Failures
+from lightning_probe.store.sample import Finding, Sample
+
+Rule = Callable[[Sequence[Sample]], Iterable[Finding]]
+"""A user's rule. It gets the recent training samples, latest last; only the latest has images and per-unit figures."""
+
+RECENT_SAMPLES = 8
+LASTING_SAMPLES = 3
+LASTING_STEPS = 50
+LASTING_SAMPLES_ALONE = 7
+
+
+@dataclass
+class _Streak:
+    """A check's suspicion at the latest of ``samples`` samples in a row, the first of which was at step ``since``."""
+
+    suspicion: Suspicion
+    since: int
+    samples: int
+
+    def has_lasted(self, step: int) -> bool:
+        needed = LASTING_SAMPLES if step - self.since >= LASTING_STEPS else LASTING_SAMPLES_ALONE
+        return self.suspicion.certain or self.samples >= needed
+
+
+class Diagnosis:
+    """Runs the built-in checks and the user's ``rules`` on each training sample."""
+
+    def __init__(self, rules: Sequence[Rule], failures: Failures) -> None:
+        self.findings: list[Finding] = []
+        self._rules = tuple(rules)
+        self._failures = failures
+        self._start(Baseline())
+
+    def examine(self, sample: Sample) -> list[Finding]:
+        """The findings that are new with this sample."""
+        if sample.stage != "train":
+            return []
+        known = len(self.findings)
+        with self._failures.guard("diagnose a sample"), np.errstate(all="ignore"):
+            self._judge(self._remember(sample))
+        self._ask_rules(sample)
+        return self.findings[known:]
+
+    def admit(self, finding: Finding) -> bool:
+        """Add a finding unless it is known: a run has one of each built-in kind."""
+        if finding.kind in KINDS and any(known.kind == finding.kind for known in self.findings):
+            return False
+        return self._add(finding)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The findings and how the run began, as plain values."""
+        baseline = asdict(self._baseline) | {"trained": sorted(self._baseline.trained)}
+        return {"findings": [asdict(finding) for finding in self.findings], "baseline": baseline}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a checkpoint, and forget what came after it."""
+        self.findings = [Finding(**finding) for finding in state["findings"]]
+        self._start(Baseline(**state["baseline"] | {"trained": set(state["baseline"]["trained"])}))
+
+    def _start(self, baseline: Baseline) -> None:
+        self._baseline = baseline
+        self._history: History | None = None
+        self._streaks: dict[Check, _Streak] = {}
+        self._recent: deque[Sample] = deque(maxlen=RECENT_SAMPLES - 1)
+
+    def _remember(self, sample: Sample) -> History:
+        if self._history is None:
+            self._history = History(View(sample), self._baseline)
+        else:
+            self._history.add(View(sample, self._history.now))
+        return self._history
+
+    def _judge(self, history: History) -> None:
+        sample = history.now.sample
+        for check in CHECKS:
+            if check.clean and sample.skipped:
+                continue
+            streak = self._streaks.pop(check, None)
+            with self._failures.guard(f"check for {check.kind}"):
+                if suspicion := check.look(history):
+                    since, samples = (streak.since, streak.samples) if streak else (sample.step, 0)
+                    self._streaks[check] = _Streak(suspicion, since, samples + 1)
+        suspects = [check for check in CHECKS if check in self._streaks]
+        for position, check in enumerate(suspects):
+            if self._streaks[check].has_lasted(sample.step):
+                cause = next((earlier for earlier in suspects[:position] if explains(earlier.kind, check)), check)
+                if not self._is_explained(cause) and not self._is_explained(check):
+                    self.admit(self._streaks[cause].suspicion.finding(cause.kind, sample.step))
+
+    def _is_explained(self, check: Check) -> bool:
+        """Whether a cause has been reported, or a consequence that still shows."""
+        reported = {finding.kind for finding in self.findings}
+        return any(explains(kind, check) for kind in reported) or (
+            check.kind != "nonfinite"
+            and any(other.kind in reported and explains(check.kind, other) for other in self._streaks)
+        )
+
+    def _ask_rules(self, sample: Sample) -> None:
+        for rule in self._rules:
+            with self._failures.guard(f"run the rule {getattr(rule, '__name__', type(rule).__name__)}"):
+                for finding in rule([*self._recent, sample]) or ():
+                    if not isinstance(finding, Finding):
+                        raise TypeError(f"it gave {finding!r}, and should yield Finding(kind, name, step, message)")
+                    self._add(finding)
+        if self._rules:
+            self._recent.append(
+                replace(sample, images={}, rows=replace(sample.rows, units=[None] * len(sample.rows.keys)))
+            )
+
+    def _add(self, finding: Finding) -> bool:
+        if any((known.kind, known.name) == (finding.kind, finding.name) for known in self.findings):
+            return False
+        # A NumPy scalar left in a finding would make the user's checkpoint fail to load with weights_only=True.
+        fields = vars(finding) | {"details": dict(finding.details)}
+        self.findings.append(Finding(**json.loads(json.dumps(fields, default=lambda value: value.tolist()))))
+        return True
