@@ -157,12 +157,18 @@ def structure_batch(sample: Sample) -> pa.RecordBatch:
 
 def parse_structure(text: str) -> Structure:
     """The inverse of `structure_batch`."""
-    fields = json.loads(text)
+    stored = json.loads(text)
+
+    def known(kind: type, entry: dict[str, Any]) -> dict[str, Any]:
+        # A later release may add fields without a new format.
+        return {field: entry[field] for field in kind.__annotations__ if field in entry}
+
+    parameters = (entry | {"shape": tuple(entry["shape"])} for entry in stored["parameters"])
     return Structure(
-        tuple(Layer(**layer) for layer in fields["layers"]),
-        tuple(Parameter(**parameter | {"shape": tuple(parameter["shape"])}) for parameter in fields["parameters"]),
-        tuple(fields["unregistered"]),
-        fields["ranks"],
+        tuple(Layer(**known(Layer, entry)) for entry in stored["layers"]),
+        tuple(Parameter(**known(Parameter, entry)) for entry in parameters),
+        tuple(stored["unregistered"]),
+        stored["ranks"],
     )
 
 
