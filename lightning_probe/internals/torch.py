@@ -201,16 +201,81 @@ def default_store() -> torch.distributed.Store:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
-def register_effect(operator: Any) -> None:
-    """Keep the compiler from dropping an operator that returns nothing."""
-    import os
-    if os.environ.get("FX"):
-        torch.fx.node.has_side_effect(operator)
-    else:
-        from torch._higher_order_ops.effects import _register_effectful_op, _EffectType
-        _register_effectful_op(operator, _EffectType.ORDERED)
-
-
 def foreach_norm(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
     """The 2-norm of each tensor, summed in ``dtype``: one call, and on CUDA a few kernels in all."""
     return list(torch._foreach_norm(tensors, 2, dtype=dtype))
+
+
+def is_loss(module: nn.Module) -> bool:
+    """Whether ``module`` is one of torch's losses, which share no public base."""
+    return isinstance(module, nn.modules.loss._Loss)
+
+
+def own_parameters(module: nn.Module) -> list[tuple[str, nn.Parameter]]:
+    """The parameters of ``module`` itself, ten times faster than ``named_parameters(recurse=False)``."""
+    return [(name, parameter) for name, parameter in module._parameters.items() if parameter is not None]
+
+
+def running_node() -> Node | None:
+    """The autograd node whose backward this thread is running."""
+    return torch._C._current_autograd_node()
+
+
+def edit_count(tensor: Tensor) -> int:
+    """A number that rises with each in-place edit of ``tensor`` or of a view of it."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
+    """The dict that holds the module's own buffers."""
+    return module._buffers
+
+
+def operator_arguments(operator: Any, args: Any, kwargs: Any) -> Iterator[tuple[str, Any, bool, bool]]:
+    """For each argument of a dispatched call: its name, its value, whether it is written, and whether only written."""
+    for position, argument in enumerate(operator._schema.arguments):
+        value = args[position] if position < len(args) else kwargs.get(argument.name)
+        yield argument.name, value, bool(argument.alias_info and argument.alias_info.is_write), argument.is_out
+
+
+class OperatorMode(torch.utils._python_dispatch.TorchDispatchMode):
+    """While entered, hands every operator, in backward too, to ``run(operator, args, kwargs)``."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, run: Callable[[Any, Any, Any], Any]) -> None:
+        super().__init__()
+        self._run = run
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not isinstance(func, torch._ops.OpOverload):
+            return func(*args, **kwargs or {})
+        return self._run(func, args, kwargs or {})
+
+
+def listen_to_operator(name: str, listener: Callable[..., None]) -> Callable[[], None]:
+    """Call ``listener`` with the arguments of each call of a composite ``aten`` operator, until the result is called.
+
+    A ``TorchFunctionMode`` would see the same calls, but it also turns off the fast paths of ``torch.nn``, slows every
+    other operator, and makes compiled functions recompile. Only one listener can be on an operator at a time.
+    """
+    operator = getattr(torch.ops.aten, name).default
+
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+            result = original(keys, *args, **kwargs)
+            listener(*args, **kwargs)
+            return result
+
+        return never_compiled_alone(kernel)
+
+    def below(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            return operator.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *args, **kwargs)
+
+    library = torch.library.Library("aten", "IMPL")
+    # The operator is taken apart at its autograd key. Only inference mode skips that, and then reaches BackendSelect.
+    for key in ("AutogradCPU", "AutogradCUDA", "AutogradMPS", "AutogradXPU"):
+        library.impl(operator, wrap(torch.library.get_kernel(operator, key).call_boxed), key, with_keyset=True)
+    library.impl(operator, wrap(below), "BackendSelect", with_keyset=True)
+    return library._destroy
