@@ -28,6 +28,10 @@ class Extent(NamedTuple):
     def finite(self) -> bool:
         return not (self.nan or self.posinf or self.neginf)
 
+    @property
+    def only_neginf(self) -> bool:
+        return self.neginf and not (self.nan or self.posinf)
+
 
 def extent_of(tensor: Tensor) -> Extent:
     """Read a tensor of any dtype and layout. Waits for the device."""
@@ -59,6 +63,7 @@ class Site:
     Attributes:
         module: The innermost running module, or ``""``.
         after: The last layer that had returned.
+        layers_before: How many had, for an operator outside every module.
         source: The user's line, as ``file:line``, and ``code`` its text.
         library_source: The line in a library that the user's line called, if there is one besides torch.
     """
@@ -66,6 +71,7 @@ class Site:
     module: str = ""
     type: str = ""
     after: str = ""
+    layers_before: int | None = None
     in_loss: bool = False
     source: str = ""
     code: str = ""
@@ -128,7 +134,7 @@ class Evidence:
             parameter_count=affected.parameter_count,
         )
 
-    def _precedence(self) -> tuple[bool, bool, int, bool, int]:
+    def _precedence(self) -> tuple[bool, bool, bool, int, bool, int]:
         # A tensor from outside may be another rank's NaN, delivered by a collective.
         outside = self.origin is not None and self.origin.kind == "outside"
-        return self.origin is None, outside, self.micro_batch, not self.loss_ranks, self.rank
+        return self.origin is None, bool(self.gap), outside, self.micro_batch, not self.loss_ranks, self.rank

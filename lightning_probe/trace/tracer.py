@@ -1,44 +1,123 @@
-"""Explaining the first NaN."""
+"""Explaining the first NaN, by a rerun where one is allowed and safe, and else from what the step left behind."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from lightning_probe.failures import Failures
-from lightning_probe.store.sample import Finding, Pulse
+from lightning_probe.store.sample import Finding
 from lightning_probe.summary.ranks import Ranks
+from lightning_probe.trace import suspects
 from lightning_probe.trace.evidence import NAMED, Evidence
+from lightning_probe.trace.rerun import Outcome, Rerun
 from lightning_probe.trace.watch import Reading
+from lightning_probe.trace.window import Window
 from lightning_probe.trace.wording import describe
+
+_NOT_LOST = "a batch is only run again when non-finite gradients are about to be applied"
+_NOT_ALLOWED = "a batch is only run again under Lightning's automatic optimisation, with unsharded weights"
+_NOT_KEPT = "the batch could not be kept"
+
+
+class _Plan(NamedTuple):
+    """How many of the step's last micro-batches to run again, or why none."""
+
+    batches: int = 0
+    obstacle: str = ""
+
+    def shared_with(self, other: "_Plan") -> "_Plan":
+        return _Plan(min(self.batches, other.batches), self.obstacle or other.obstacle)
 
 
 class Tracer:
-    """Says what is known about a step's non-finite values."""
+    """Keeps what a rerun needs for one fit. ``names`` removes what wrappers insert from a module or parameter name."""
 
     def __init__(self, model: nn.Module, names: Callable[[str], str], ranks: Ranks, failures: Failures) -> None:
-        self._model, self._names, self._ranks = model, names, ranks
+        self._model = model
+        self._names = names
+        self._ranks = ranks
+        self._failures = failures
+        self._window = Window(model)
+        self._told = False
+        self._ruined = False
 
     def note_batch(self, batch: Any, rerun: Callable[[], Any] | None) -> None:
-        """A batch starts."""
+        """A batch starts. ``rerun`` calls the training step on it and returns the result, where that is allowed."""
+        if not self._ruined:
+            with self._failures.guard("keep the batch for tracing a NaN"):
+                self._window.add(batch, rerun)
 
     def end_step(self) -> None:
-        """The step is over."""
+        """Let go of the step's batches."""
+        with self._failures.guard("keep the batch for tracing a NaN"):
+            self._window.clear()
 
-    def explain(self, step: int, reading: Reading | None = None) -> Finding | None:
-        """All ranks must call this together. The finding comes back on rank 0."""
-        reading = reading or Reading(Pulse(step, None, None))
-        affected = {id(parameter) for parameter in reading.local_parameters}
-        names = [self._names(name) for name, p in self._model.named_parameters() if id(p) in affected][::-1]
-        bad_loss = not math.isfinite(reading.local_loss or 0)
-        own = Evidence(
-            self._ranks.rank,
-            gap="the batch was not run again",
-            loss_ranks=(self._ranks.rank,) * bad_loss,
-            loss_rank_count=int(bad_loss),
-            parameters=tuple(names[:NAMED]),
-            parameter_count=len(names),
-        )
+    def has_news(self, reading: Reading) -> bool:
+        """Whether this is the first non-finite step, or after harmless ones the first that ruins the weights."""
+        return reading.nonfinite and not self._ruined and (reading.ruinous or not self._told)
+
+    def explain(self, step: int, reading: Reading, also: Mapping[str, Any] | None = None) -> Finding | None:
+        """Say where the step's non-finite values came from, if that is news. The finding comes back on rank 0.
+
+        All ranks must call this together, and before the update if the batches came with a ``rerun``. ``also`` names
+        objects besides the model that the training step can change, such as optimizers.
+        """
+        if not self.has_news(reading):
+            return None
+        self._told, self._ruined = True, reading.ruinous
+        outcome = self._rerun(also or {}) if reading.ruinous else Outcome(gap=_NOT_LOST)
+        own = Evidence(self._ranks.rank, gap=outcome.gap)
+        with self._failures.guard("gather what is known about the NaN"):
+            own = self._evidence(outcome, reading)
         evidence = self._ranks.reduce(own, Evidence.merged)
         return None if evidence is None else describe(evidence, reading, step, self._ranks.size)
+
+    def _rerun(self, also: Mapping[str, Any]) -> Outcome:
+        plan, rerun = _Plan(obstacle=_NOT_KEPT), None
+        if self._window.moments and not self._may_rerun():
+            plan = _Plan(obstacle=_NOT_ALLOWED)
+        elif self._window.moments:
+            with self._failures.guard("prepare to run the batch again"):
+                rerun = Rerun(self._model, self._names, self._window, also)
+                plan = _Plan(len(self._window.moments), rerun.obstacle)
+        agreed = self._ranks.broadcast(self._ranks.reduce(plan, _Plan.shared_with)) or plan
+        if agreed.obstacle or rerun is None:
+            return Outcome(gap=agreed.obstacle)
+        return rerun.run(agreed.batches, self._ranks)
+
+    def _may_rerun(self) -> bool:
+        return all(moment.rerun for moment in self._window.moments)
+
+    def _evidence(self, outcome: Outcome, reading: Reading) -> Evidence:
+        if outcome.origin is None and outcome.gap:
+            outcome = self._suspect(outcome, reading)
+        affected = {id(parameter) for parameter in reading.local_parameters}
+        parameters = [self._names(name) for name, p in self._model.named_parameters() if id(p) in affected][::-1]
+        bad_loss = not math.isfinite(reading.local_loss or 0)
+        return Evidence(
+            self._ranks.rank,
+            outcome.origin,
+            outcome.micro_batch,
+            self._window.count,
+            outcome.gap,
+            loss_ranks=(self._ranks.rank,) if bad_loss else (),
+            loss_rank_count=int(bad_loss),
+            parameters=tuple(parameters[:NAMED]),
+            parameter_count=len(parameters),
+        )
+
+    def _suspect(self, outcome: Outcome, reading: Reading) -> Outcome:
+        """The likely origin when no rerun has shown one: a batch or a parameter that is itself non-finite."""
+        first = self._window.count - len(self._window.moments)
+        for index, moment in enumerate(self._window.moments, first):
+            for _, origin in suspects.in_batch(moment.as_it_came()):
+                if not origin.mask:
+                    return Outcome(origin, index, outcome.gap)
+        # Otherwise the update may have been applied already, and then non-finite weights are the effect.
+        if not reading.ruinous or (self._window.moments and self._may_rerun()):
+            for _, origin in suspects.in_model(self._model, self._names):
+                if origin.kind == "parameter":
+                    return Outcome(origin, 0, outcome.gap)
+        return outcome

@@ -53,6 +53,8 @@ def describe(evidence: Evidence, reading: Reading, step: int, ranks: int) -> Fin
     if origin.kind == "operator" and origin.inputs:
         lines.append(f"Its inputs: {'; '.join(map(_range, origin.inputs))}.")
     lines.append(_symptoms(evidence, reading, ranks))
+    if not origin.operator:
+        lines.append(f"That this is the cause is not confirmed, because {evidence.gap}." if evidence.gap else "")
     details |= {
         "origin": "loss" if origin.kind == "operator" and origin.site.in_loss else origin.kind,
         "micro_batch": evidence.micro_batch,
@@ -82,7 +84,7 @@ def _cause(origin: Origin, where: str) -> str:
         return f"The {origin.kind} {origin.holder} already held {what}{where}."
     place = f"in the {origin.phase} pass{_place(origin.site)}{where}"
     if origin.kind == "outside":
-        return f"{what} was already in a tensor from outside the step, which {origin.operator} read {place}."
+        return f"{what} was already in a tensor from outside the step, which {origin.operator or 'it'} read {place}."
     node = f" (for {origin.node})" if origin.node else ""
     return f"{what} arose {place}: the operator {origin.operator}{node} made it."
 
