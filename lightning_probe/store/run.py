@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,11 @@ from lightning_probe.store.index import StatsIndex
 from lightning_probe.store.sample import Finding, Structure
 from lightning_probe.store.snapshot import Snapshot
 from lightning_probe.store.tables import parse_finding, parse_structure
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+    from lightning_probe.page.notebook import Page
 
 
 class Run:
@@ -143,6 +149,27 @@ class Run:
     def series(self, signal: str, name: str, stage: str = "train") -> pd.DataFrame:
         """The rows of `stats` for one tensor."""
         return _to_pandas(self._index.rows(signal, name, stage))
+
+    def figures(
+        self,
+        signal: str | None = None,
+        statistic: str | None = None,
+        *,
+        name: str | None = None,
+        step: int | None = None,
+        stage: str | None = None,
+    ) -> "dict[str, Figure]":
+        """The page's Plotly figures: the heat ``"map"``, the ``"profile"`` at a step, and those of one ``name``."""
+        from lightning_probe.page.notebook import figures
+
+        self._only("figures")
+        return figures(self, signal, statistic, name, step, stage)
+
+    def show(self, images: bool = False) -> "Page":
+        """The whole interactive page, as a notebook cell's result. Pictures are saved with it only if ``images``."""
+        from lightning_probe.page.notebook import Page
+
+        return Page(self, images)
 
     @cached_property
     def _index(self) -> StatsIndex:

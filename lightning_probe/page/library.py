@@ -1,0 +1,83 @@
+"""The runs that the tab may show: those under TensorBoard's log directories, and nothing else."""
+
+import re
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fsspec.implementations.local import LocalFileSystem
+
+from lightning_probe.page.pieces import Pieces, encode
+from lightning_probe.page.timeline import Detail
+from lightning_probe.store.layout import Place
+from lightning_probe.store.reader import find_runs, load
+
+_LOADED = 3
+"""Runs kept in memory: two side by side, and one to go back to."""
+
+
+class _Entry(NamedTuple):
+    root: str
+    location: str
+    stamp: str
+
+
+def parse_spec(spec: str) -> dict[str, str]:
+    """The directories in ``--logdir_spec``, each with its name."""
+    named = (re.fullmatch(r"(?:([^:/\\]{2,}|[^:/\\](?!:\\)):(?!//))?(.+)", part) for part in spec.split(","))
+    return {match[2]: match[1] or match[2] for match in named if match}
+
+
+class Library:
+    """Answers the page's requests. A request names a run from the last listing, and never becomes a file path."""
+
+    def __init__(self, roots: Mapping[str, str]) -> None:
+        """``roots`` gives each log directory with the prefix for the names of its runs."""
+        self._roots = roots
+        self._entries: dict[str, _Entry] = {}
+        self._loaded: dict[_Entry, Pieces] = {}
+        self._lock = threading.Lock()
+
+    def answer(self, path: Sequence[Any]) -> bytes:
+        """The piece at a path, as JSON. Raises `FileNotFoundError` for a run that is not under the log directory."""
+        with self._lock:  # The page asks for several pieces at once, and a run must be read only once.
+            if path[0] == "runs":
+                self._list()
+                return encode([[name, entry.stamp] for name, entry in self._entries.items()], digits=4)
+            kind, run, *rest = path
+            return encode(self._pieces(run).get(kind, *rest), digits=4)
+
+    def _list(self) -> None:
+        found = []
+        for root, prefix in self._roots.items():
+            for name, location in find_runs(root).items():
+                if _inside(root, location):
+                    files = Place.at(location).files()
+                    stamp = f"{hash(tuple(files)):x}"
+                    newest = max((file.modified or 0 for file in files), default=0)
+                    found.append((newest, f"{prefix}/{name}" if prefix else name, _Entry(root, location, stamp)))
+        self._entries = {name: entry for _, name, entry in sorted(found)}
+        self._loaded = {entry: pieces for entry, pieces in self._loaded.items() if entry in self._entries.values()}
+
+    def _pieces(self, run: str) -> Pieces:
+        if run not in self._entries:
+            self._list()
+        entry = self._entries.get(run)
+        # Tables are read on first use, so a link may have appeared since the listing.
+        if entry is None or not _inside(entry.root, entry.location):
+            raise FileNotFoundError(f"There is no run called {run!r} under the log directory.")
+        known = entry in self._loaded
+        self._loaded[entry] = self._loaded.pop(entry) if known else Pieces(load(entry.location), Detail())
+        self._loaded = dict(list(self._loaded.items())[-_LOADED:])
+        return self._loaded[entry]
+
+
+def _inside(root: str, location: str) -> bool:
+    """Whether a stored run and everything in it really lie under the log directory."""
+    top, store = Place.at(root), Place.at(location)
+    if not isinstance(top.fs, LocalFileSystem):
+        return True
+    real = Path(top.path).resolve()
+    links = (path for path in Path(store.path).rglob("*") if path.is_symlink())
+    return all(path.exists() and path.resolve().is_relative_to(real) for path in (Path(store.path), *links))

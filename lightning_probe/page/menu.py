@@ -1,0 +1,84 @@
+"""What the page calls each signal and statistic, and how it colours them."""
+
+from typing import NamedTuple
+
+from lightning_probe.store.sample import LAYER_SIGNALS, Finding
+
+ATTENTION = "attention"
+
+SIGNALS = {
+    "activation": "Activations",
+    "activation_grad": "Activation gradients",
+    "input": "Inputs",
+    "input_grad": "Input gradients",
+    "weight": "Weights",
+    "weight_grad": "Weight gradients",
+    "update": "Updates",
+    ATTENTION: "Attention",
+}
+
+
+class Statistic(NamedTuple):
+    """``scale`` is a kind that `style.fit_scale` knows; ``"auto"`` chooses from the values."""
+
+    title: str
+    scale: str
+    signals: tuple[str, ...] = tuple(SIGNALS)
+
+
+# The first that a signal has is its default.
+STATISTICS = {
+    "ratio": Statistic("update ÷ weight", "log", ("update",)),
+    "rms": Statistic("rms", "log"),
+    "change": Statistic("rms ÷ its first value", "change"),
+    "absmax": Statistic("largest magnitude", "log"),
+    "mean": Statistic("mean", "signed"),
+    "std": Statistic("standard deviation", "log"),
+    "zero_frac": Statistic("share of zeros", "share"),
+    "inactive_frac": Statistic("share of inactive units", "share", LAYER_SIGNALS),
+    "unit_peak": Statistic("largest unit ÷ typical unit", "log", LAYER_SIGNALS),
+    "kurtosis": Statistic("kurtosis", "log"),
+    "rank_spread": Statistic("spread between ranks", "log"),
+    "min": Statistic("minimum", "signed"),
+    "p01": Statistic("1st percentile", "signed"),
+    "p25": Statistic("25th percentile", "signed"),
+    "p50": Statistic("median", "signed"),
+    "p75": Statistic("75th percentile", "signed"),
+    "p99": Statistic("99th percentile", "signed"),
+    "max": Statistic("maximum", "signed"),
+    "lr": Statistic("learning rate", "log", ("update",)),
+    "nonfinite": Statistic("non-finite values", "log"),
+    "count": Statistic("number of values", "log"),
+    "rank_outlier": Statistic("rank furthest out", "linear"),
+}
+
+HEAD_STATISTICS = {
+    "max_logit": Statistic("largest logit", "auto"),
+    "entropy": Statistic("entropy of the sharpest head", "linear"),
+}
+
+# The heat maps that show each kind of finding, best first.
+_EVIDENCE = {
+    "dead_units": [("activation", "inactive_frac")],
+    "saturated": [("activation", "rms")],
+    "vanishing_gradients": [("activation_grad", "rms"), ("weight_grad", "rms")],
+    "update_too_small": [("update", "ratio")],
+    "update_too_large": [("update", "ratio")],
+    "no_gradient": [("weight_grad", "rms")],
+    "not_optimized": [("weight", "change")],
+    "collapsed": [("activation", "std")],
+    "precision_risk": [("activation", "absmax")],
+    "duplicate_batches": [("activation", "rank_spread")],
+    "ranks_diverged": [("weight", "rank_spread")],
+    "attention_collapse": [(ATTENTION, "max_logit")],
+}
+
+
+def describe(signal: str, statistic: str) -> Statistic:
+    """A built-in statistic, or the user's own."""
+    return (HEAD_STATISTICS if signal == ATTENTION else STATISTICS).get(statistic, Statistic(statistic, "auto"))
+
+
+def evidence(finding: Finding) -> list[tuple[str, str]]:
+    """The signals and statistics that show a finding, best first."""
+    return _EVIDENCE.get(finding.kind, [])

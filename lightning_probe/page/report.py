@@ -1,0 +1,99 @@
+"""The page as one self-contained HTML file."""
+
+import base64
+import gzip
+import html
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import fsspec
+
+from lightning_probe.page.assets import asset, plotly_script, script
+from lightning_probe.page.pieces import Pieces, encode
+from lightning_probe.page.timeline import Detail, spread
+from lightning_probe.store.layout import PathLike
+from lightning_probe.store.reader import load
+from lightning_probe.store.run import Run
+
+LIMIT = 19_000_000
+"""The size in bytes up to which detail is kept."""
+
+_DETAILS = [
+    Detail(columns, histograms, units, pictures, every_step=False)
+    for columns, histograms, units, pictures in (
+        (300, 100, 128, 8),
+        (150, 40, 64, 4),
+        (80, 20, 32, 3),
+        (40, 10, 24, 2),
+        (20, 6, 16, 1),
+        (8, 3, 8, 1),
+    )
+]
+_POLICY = "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; img-src data: blob:"
+
+
+def write_report(log_dirs: PathLike | Iterable[PathLike], output: PathLike, images: bool = False) -> None:
+    """Write the runs in or below ``log_dirs`` to one HTML file that needs no network.
+
+    Pictures are left out unless ``images`` is true, since they are made from training data. Raises what `load` raises.
+    """
+    page = report_html(load(log_dirs), images)
+    with fsspec.open(str(output), "wb") as file:
+        file.write(page.encode())
+
+
+def report_html(run: Run, images: bool = False) -> str:
+    """The page, with as much detail as fits in `LIMIT`."""
+    plotly = plotly_script()
+    pieces = json.dumps(_fitted(run, images, LIMIT - len(plotly)), separators=(",", ":")).replace("<", "\\u003c")
+    return f"""<!DOCTYPE html>
+<html lang="en">
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>Probe: {html.escape(", ".join(run.runs))}</title>
+<style>{asset("page.css")}</style>
+<body>
+{asset("page.html")}
+<script type="application/json" id="pieces">{pieces}</script>
+<script>{plotly}</script>
+<script type="module">{script("report")}</script>
+</html>
+"""
+
+
+def _fitted(run: Run, images: bool, room: int) -> list[tuple[list[Any], str]]:
+    for detail in _DETAILS:
+        detail = detail if images else replace(detail, pictures=0)
+        runs = {name: Pieces(each, detail) for name, each in run.runs.items()}
+        paths = [(name, path) for name, pieces in runs.items() for path in pieces.paths()]
+
+        def pack(name: str, path: tuple[Any, ...], runs: dict[str, Pieces] = runs) -> tuple[list[Any], str]:
+            return _pack([path[0], name, *path[1:]], runs[name].get(*path))
+
+        last = detail.columns == _DETAILS[-1].columns
+        # Building everything takes a while, so a detail that is plainly too much is ruled out from a few pieces.
+        if last or _estimate(paths, pack) < room:
+            packed = [pack(name, path) for name, path in paths]
+            if last or _size(packed) < room:
+                break
+    return [*packed, _pack(["runs"], [[name, ""] for name in reversed(run.runs)])]
+
+
+def _estimate(paths: list[tuple[str, tuple[Any, ...]]], pack: Callable[..., tuple[list[Any], str]]) -> float:
+    total = 0.0
+    for kind in {path[0] for _, path in paths}:
+        alike = [(name, path) for name, path in paths if path[0] == kind]
+        some = spread(len(alike), 12)
+        total += _size([pack(*alike[at]) for at in some]) * len(alike) / len(some)
+    return total
+
+
+def _size(packed: list[tuple[list[Any], str]]) -> int:
+    return len(json.dumps(packed))
+
+
+def _pack(path: list[Any], piece: Any) -> tuple[list[Any], str]:
+    return path, base64.b64encode(gzip.compress(encode(piece, digits=3), compresslevel=6, mtime=0)).decode()
