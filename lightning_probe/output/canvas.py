@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 WIDTH = 400
 """Pixels that a picture is enlarged towards."""
 
-_GAP = 2
+_GAP = 3
 _CAPTION_HEIGHT = 34
 
 # One byte a pixel keeps the files small: shades from blue through white to red, greys for the caption, and two more.
@@ -24,7 +24,7 @@ _PALETTE = np.concatenate(
     [
         np.stack([np.interp(np.linspace(0, 4, _GREYS), range(5), band) for band in zip(*_SHADES, strict=True)], axis=1),
         np.linspace((255, 255, 255), (30, 30, 30), 16),
-        [(175, 175, 175), (0, 200, 0)],
+        [(70, 70, 70), (0, 200, 0)],
     ]
 ).astype(np.uint8)
 

@@ -21,7 +21,7 @@ MAX_ATTENTION = 4
 
 
 def images_due(step: int, last_drawn: int | None, interval: int | None) -> bool:
-    """Whether the sample at ``step`` gets pictures: one in each ``interval``, or else once the run has grown by half."""
+    """Whether the sample at ``step`` gets pictures: once an ``interval``, or else when the run has grown by half."""
     if last_drawn is None or step < last_drawn:
         return True
     if interval is not None:

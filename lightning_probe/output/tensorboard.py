@@ -138,7 +138,7 @@ class Board:
 
 
 def _buckets(rows: Rows, positions: list[int]) -> np.ndarray:
-    """``[n, BULK_BINS, 3]`` of left edge, right edge and count: the one form that both of TensorBoard's loaders keep."""
+    """``[n, BULK_BINS, 3]`` of left edge, right edge and count: the form that both of TensorBoard's loaders keep."""
     bulk, all_counts = rows.bulk[positions], rows.counts[positions]
     low, high = bulk[:, :1], bulk[:, 1:]
     edges = low + (high / BULK_BINS - low / BULK_BINS) * np.arange(BULK_BINS + 1)

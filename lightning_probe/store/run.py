@@ -25,7 +25,7 @@ class Run:
     """What `load` returns: one run or several, as they were at that moment. Each table is read on first use.
 
     With several runs every table starts with a ``run`` column, and `runs` gives each on its own. `structure`, `names`,
-    `matrix` and `series` are for one run at a time.
+    `matrix`, `series` and `at` are for one run at a time.
     """
 
     def __init__(self, snapshots: Mapping[str, Snapshot], several: bool = False) -> None:
@@ -170,6 +170,10 @@ class Run:
         from lightning_probe.page.notebook import Page
 
         return Page(self, images)
+
+    def at(self, step: int, stage: str = "train") -> pd.DataFrame:
+        """The rows of `stats` for one sample."""
+        return _to_pandas(self._index.sample(step, stage))
 
     @cached_property
     def _index(self) -> StatsIndex:

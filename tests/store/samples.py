@@ -90,6 +90,7 @@ def make_sample(step=0, stage="train", *, blocks=3, width=16, seed=0, prefix="ne
     if stage == "train":
         totals |= {"loss": 2.3 / growth, "grad_norm": 0.1 / growth, "weight_norm": 4 * growth, "update_ratio": 1e-3}
     sample = Sample(step, stage, rows, Structure(tuple(layers), tuple(parameters)), totals=totals, stepped=(0,))
+    sample = replace(sample, signals=tuple(dict.fromkeys(signal for signal, _ in tensors)))
     if extras:
         attention = {f"{prefix}.0": Heads(random.uniform(1, 3, 4), random.uniform(2, 9, 4))}
         images = {("features", f"{prefix}.0"): make_png(step), ("kernels", f"{prefix}.0"): make_png(step + 1)}

@@ -1,0 +1,7 @@
+"""``python -m lightning_probe``."""
+
+import sys
+
+from lightning_probe.cli import main
+
+sys.exit(main())
