@@ -111,8 +111,22 @@ def add_forward_hooks(
     return undo.close
 
 
-class _OtherTable(OrderedDict[int, Any]):
-    pass
+_PRE_HOOKS = module_globals._global_forward_pre_hooks
+
+
+class _MirrorTable(OrderedDict[int, Any]):
+    """Stands in for torch's table, and passes on what others register meanwhile and later remove."""
+
+    def __setitem__(self, key: int, hook: Any) -> None:
+        super().__setitem__(key, hook)
+        _PRE_HOOKS[key] = hook
+
+    def __delitem__(self, key: int) -> None:
+        super().__delitem__(key)
+        _PRE_HOOKS.pop(key, None)
+
+
+_mirror = _MirrorTable()
 
 
 def outdate_hookless_graphs() -> Callable[[], None]:
@@ -120,14 +134,15 @@ def outdate_hookless_graphs() -> Callable[[], None]:
 
     They guard on the type of torch's hook tables but not on their contents, so one table is given another type.
     """
-    original = module_globals._global_backward_pre_hooks
-    if original:  # With a hook in it, graphs go through the code that reads every table.
+    if list(_PRE_HOOKS) != [_HOOK_KEY]:  # Graphs compiled with someone else's hook do guard on the contents.
         return lambda: None
-    stand_in = module_globals._global_backward_pre_hooks = _OtherTable()
+    _mirror.clear()
+    _mirror[_HOOK_KEY] = _PRE_HOOKS[_HOOK_KEY]
+    module_globals._global_forward_pre_hooks = _mirror
 
     def restore() -> None:
-        if not stand_in:  # The handle of a hook that was added meanwhile points at the stand-in.
-            module_globals._global_backward_pre_hooks = original
+        module_globals._global_forward_pre_hooks = _PRE_HOOKS
+        _mirror.pop(_HOOK_KEY)
 
     return restore
 

@@ -50,6 +50,7 @@ class Parameter:
     """A watched parameter of the module ``layer``.
 
     ``optimizer`` is the index of the optimizer that holds it. A ``replicated`` one should be equal on all ranks.
+    ``base_lr`` is the learning rate that a scheduler works from.
     """
 
     name: str
@@ -58,6 +59,7 @@ class Parameter:
     trainable: bool = True
     optimizer: int | None = None
     replicated: bool = True
+    base_lr: float | None = None
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,84 @@
+"""Taps inside compiled code: an opaque operator that hands a tensor back to Python when the graph runs."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_probe.hooks.calls import Calls
+from lightning_probe.hooks.tensors import float_tensors
+from lightning_probe.internals.torch import in_transform, traced_graph_allows_effects
+
+MARK = "_lightning_probe_mark"
+
+Deliver = Callable[[nn.Module, str, str, Tensor], None]
+
+traced = Calls()
+_receivers: dict[int, Callable[[str, str, Tensor], None]] = {}
+
+
+class Mark:
+    """Set on a layer for the length of a sampled batch, to tell compiled code what to tap.
+
+    The layer is identified by a tensor. That is an input of the graph, so identical blocks share one graph, where a
+    name or number would be a constant in it.
+    """
+
+    def __init__(self, signals: tuple[str, ...], late: bool, token: Tensor) -> None:
+        self.signals, self.late, self.token = signals, late, token
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # A model that is copied or saved in mid-batch holds nothing of ours.
+
+
+def mark(module: nn.Module, signals: tuple[str, ...], late: bool, deliver: Deliver) -> None:
+    """Have compiled calls of ``module`` deliver ``signals``. A ``late`` one is tapped after its own hooks."""
+    token = torch.empty(1, dtype=torch.uint8, device="cpu")
+    _receivers[token.data_ptr()] = partial(deliver, module)
+    vars(module)[MARK] = Mark(signals, late, token)
+
+
+def unmark(module: nn.Module) -> None:
+    """Undo ``mark``."""
+    del _receivers[vars(module).pop(MARK).token.data_ptr()]
+
+
+def trace(module: nn.Module, late: bool, finished: bool, value: Any) -> None:
+    """Put the taps for the start or the end of a call into the graph that is being compiled."""
+    found = getattr(module, MARK, None)
+    if found is None or found.late != late or not traced_graph_allows_effects():
+        return
+    if not finished and "input" not in found.signals and "input_grad" not in found.signals:
+        return
+    # The operator has no rule for subclasses such as DTensor.
+    named = [(suffix, tensor) for suffix, tensor in float_tensors(value) if type(tensor) in (Tensor, nn.Parameter)]
+    suffixes = tuple([suffix for suffix, _ in named])
+    _tap_call(found.token, finished, found.signals, suffixes, *[tensor for _, tensor in named])
+
+
+@torch.compiler.allow_in_graph
+def _tap_call(
+    token: Tensor, finished: bool, signals: tuple[str, ...], suffixes: tuple[str, ...], *tensors: Tensor
+) -> None:
+    """Dynamo does not look inside. AOTAutograd runs it with real autograd, so tags work as they do in eager code."""
+
+    def emit(signal: str, suffix: str, tensor: Tensor) -> None:
+        torch.ops.lightning_probe.tap(tensor.detach(), token, signal, suffix)
+
+    if not in_transform():
+        step = traced.finish if finished else traced.start
+        step(id(token), list(zip(suffixes, tensors, strict=True)), signals, emit)
+
+
+def _tap(tensor: Tensor, token: Tensor, signal: str, suffix: str) -> None:
+    if receive := _receivers.get(token.data_ptr()):
+        receive(signal, suffix, tensor)
+
+
+_library = torch.library.Library("lightning_probe", "DEF")
+_library.define("tap(Tensor tensor, Tensor token, str signal, str suffix) -> ()", tags=[torch.Tag.cudagraph_unsafe])
+_library.impl("tap", _tap, "CompositeExplicitAutograd")
+torch.library.register_fake("lightning_probe::tap", lambda *_: None, lib=_library)
+torch.fx.node.has_side_effect(torch.ops.lightning_probe.tap.default)  # Or it is dropped, for returning nothing.

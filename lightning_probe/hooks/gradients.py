@@ -1,0 +1,238 @@
+"""What a full backward hook reports, without the nodes that it adds to the graph.
+
+Those nodes forbid in-place edits, and reorder sums of gradients, which changes bits. Instead the forward pass leaves a
+tag on the node that made each tensor. When a backward pass starts, one walk finds the nodes that consumed the tensor.
+Autograd numbers nodes in forward order, which tells the consumers inside a module's call (``grad_input``) from those
+after it (``grad_output``). A tag holds no node or tensor, so it dies with the graph.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
+
+from lightning_probe.hooks.passes import Pass
+from lightning_probe.internals.torch import is_wrapper, next_sequence_nr, sequence_nr, view_base
+
+Report = Callable[[Tensor], None]
+Guard = Callable[[Callable[..., None]], Callable[..., None]]
+
+
+class Window(NamedTuple):
+    """Where a view lies in its base: the arguments of ``as_strided``."""
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+
+    def of(self, base_gradient: Tensor) -> Tensor:
+        return base_gradient.as_strided(self.size, self.stride, base_gradient.storage_offset() + self.offset)
+
+
+@dataclass(eq=False)
+class Tag:
+    """Asks for the gradient that a tensor gets from the nodes numbered from ``start`` up to ``end``.
+
+    Editing a view in place cuts the view's node out of the graph, and puts a ``CopySlices`` node on its base.
+    ``window`` finds the tensor in the gradient that such a node gives the base. ``passed_on`` are the windows of the
+    outputs that alias an input: what later edits give to those also flows through the module.
+    """
+
+    report: Report
+    start: float
+    end: float
+    window: Window | None
+    is_view: bool
+    passed_on: tuple[Window, ...] = ()
+
+
+class Entry(NamedTuple):
+    """An input of a module call that has not returned yet."""
+
+    tensor: Tensor
+    edge: GradientEdge
+    tag: Tag
+
+
+class _Share(NamedTuple):
+    """One term of a gradient: what ``node`` gives its input ``slot``, or, with no node, what that root is given."""
+
+    node: Node | None
+    slot: int
+    cut: Callable[[Tensor], Tensor] | None = None
+
+
+class GradientTags:
+    """Tags tensors in the forward pass, and hooks their gradients for the length of a backward pass."""
+
+    def __init__(self) -> None:
+        self._key = object()
+        self._leaves: list[Node] = []
+
+    def tag_output(self, tensor: Tensor, report: Report) -> None:
+        """Report the gradient that ``tensor`` gets from everything that uses it from now on."""
+        self._tag(tensor, report, math.inf)
+
+    def enter(self, tensor: Tensor, report: Report) -> Entry:
+        """Report the gradient that ``tensor`` gets from the call that starts now and ends with ``leave``."""
+        return Entry(tensor, *self._tag(tensor, report, -math.inf))
+
+    def leave(self, entry: Entry, outputs: list[Tensor]) -> None:
+        """End the call that ``enter`` began."""
+        unchanged = any(output is entry.tensor for output in outputs) and _same_edge(entry.tensor, entry.edge)
+        entry.tag.end = math.inf if unchanged else next_sequence_nr()
+        base = _owner(entry.tensor)
+        if _owner_edge_is_tagged(base, entry.tag, self._key):
+            views = [output for output in outputs if view_base(output) is base]
+            entry.tag.passed_on = tuple(window for view in views if (window := _window(view)) is not None)
+
+    def clear(self) -> None:
+        """Forget all tags, also those on graphs that live on."""
+        for node in self._leaves:
+            node.metadata.pop(self._key, None)
+        self._key, self._leaves = object(), []
+
+    def hook(self, backward: Pass, guard: Guard) -> None:
+        """Hook the pass, for every tagged tensor that it reaches. ``guard`` wraps each hook."""
+        consumers, tagged = self._walk(backward)
+        shares: dict[Tag, list[_Share]] = {}
+        whole: dict[Tag, tuple[Node, int]] = {}
+        for node, output_nr, tag, on_base in tagged:
+            users = consumers.get((node, output_nr), [])
+            mine = [share for user in users if (share := _share(tag, user, on_base))]
+            if mine:
+                if tag not in shares and len(mine) == len(users) and not any(share.cut for share in mine):
+                    whole[tag] = (node, output_nr)
+                else:
+                    whole.pop(tag, None)
+                shares.setdefault(tag, []).extend(mine)
+        for tag, terms in shares.items():
+            if tag in whole:  # Autograd has the sum already.
+                node, output_nr = whole[tag]
+                backward.cleanup.callback(node.register_prehook(guard(partial(_report, tag, output_nr))).remove)
+                continue
+            total = _Sum(tag.report, len(terms))
+            for term in terms:
+                add = guard(partial(total.add, term))
+                if term.node is None:
+                    add(backward.gradients)
+                else:
+                    backward.cleanup.callback(term.node.register_hook(add).remove)
+            backward.cleanup.callback(guard(total.flush))  # With `inputs=`, autograd leaves nodes out.
+
+    def _tag(self, tensor: Tensor, report: Report, end: float) -> tuple[GradientEdge, Tag]:
+        edge = get_gradient_edge(tensor)  # First: for a stale view this makes a node.
+        base = view_base(tensor)
+        tag = Tag(report, next_sequence_nr(), end, _window(tensor), base is not None)
+        edge.node.metadata.setdefault(self._key, []).append((edge.output_nr, tag, False))
+        if tensor.grad_fn is None:  # A leaf holds its node weakly, and may outlive the step.
+            self._leaves.append(edge.node)
+        if base is not None and base.grad_fn is not None and tag.window is not None:
+            base.grad_fn.metadata.setdefault(self._key, []).append((base.output_nr, tag, True))
+        return edge, tag
+
+    def _walk(self, backward: Pass) -> tuple[dict[tuple[Node, int], list[_Share]], list[tuple[Node, int, Tag, bool]]]:
+        consumers: dict[tuple[Node, int], list[_Share]] = {}
+        for slot, edge in _root_edges(backward):
+            consumers.setdefault((edge.node, edge.output_nr), []).append(_Share(None, slot))
+        seen = dict.fromkeys(node for node, _ in consumers)
+        stack, tagged = list(seen), []
+        while stack:
+            node = stack.pop()
+            tagged += [(node, *tag) for tag in node.metadata.get(self._key, ())]
+            for slot, (child, output_nr) in enumerate(node.next_functions):
+                if child is not None:
+                    consumers.setdefault((child, output_nr), []).append(_Share(node, slot))
+                    if child not in seen:
+                        seen[child] = None
+                        stack.append(child)
+        return consumers, tagged
+
+
+def _root_edges(backward: Pass) -> Iterator[tuple[int, GradientEdge]]:
+    for slot, root in enumerate(backward.roots):
+        if isinstance(root, GradientEdge):
+            yield slot, root
+        elif root.requires_grad:
+            yield slot, get_gradient_edge(root)
+
+
+def _share(tag: Tag, user: _Share, on_base: bool) -> _Share | None:
+    """``user``'s part in the tag's gradient, if it has one."""
+    number = math.inf if user.node is None else sequence_nr(user.node)
+    inside = tag.start <= number < tag.end or number == tag.end == math.inf
+    if inside and not on_base:
+        return user
+    if not (on_base or tag.passed_on) or tag.window is None or on_base != tag.is_view:
+        return None
+    if user.node is None or user.slot != 0 or not user.node.name().endswith("CopySlices"):
+        return None
+    if inside:
+        return user._replace(cut=tag.window.of)
+    if tag.passed_on and number >= tag.end:
+        return user._replace(cut=partial(_through, tag.passed_on, tag.window))
+    return None
+
+
+def _through(outputs: tuple[Window, ...], window: Window, base_gradient: Tensor) -> Tensor:
+    kept = torch.zeros_like(base_gradient)
+    for output in outputs:
+        output.of(kept).copy_(output.of(base_gradient))
+    return window.of(kept)
+
+
+def _report(tag: Tag, output_nr: int, gradients: tuple[Tensor | None, ...]) -> None:
+    if (gradient := gradients[output_nr]) is not None:
+        tag.report(gradient)
+
+
+class _Sum:
+    """Adds up the terms of one gradient, and reports it when the last has come."""
+
+    def __init__(self, report: Report, terms: int) -> None:
+        self._report, self._missing = report, terms
+        self._total: Tensor | None = None
+
+    def add(self, term: _Share, gradients: tuple[Tensor | None, ...], *_: Any) -> None:
+        self._missing -= 1
+        if (gradient := gradients[term.slot]) is not None:
+            gradient = term.cut(gradient.detach()) if term.cut else gradient.detach()
+            if self._total is not None:
+                self._total = self._total + gradient
+            else:  # Autograd adds into a gradient in place when nothing else holds it.
+                self._total = gradient.clone() if self._missing else gradient
+        if not self._missing:
+            self.flush()
+
+    def flush(self) -> None:
+        total, self._total = self._total, None
+        if total is not None:
+            self._report(total)
+
+
+def _owner(tensor: Tensor) -> Tensor:
+    base = view_base(tensor)
+    return tensor if base is None else base
+
+
+def _window(tensor: Tensor) -> Window | None:
+    base = _owner(tensor)
+    if tensor.layout != torch.strided or base.dtype != tensor.dtype or base.is_nested:
+        return None
+    if is_wrapper(tensor) and not torch.compiler.is_compiling():
+        return None
+    return Window(tuple(tensor.shape), tensor.stride(), tensor.storage_offset() - base.storage_offset())  # type: ignore[arg-type]
+
+
+def _same_edge(tensor: Tensor, edge: GradientEdge) -> bool:
+    return get_gradient_edge(tensor).node is edge.node
+
+
+def _owner_edge_is_tagged(base: Tensor, tag: Tag, key: object) -> bool:
+    """False once the module has edited its input in place: later edits then reach the input through that one."""
+    return base.grad_fn is not None and any(entry[1] is tag for entry in base.grad_fn.metadata.get(key, ()))

@@ -1,0 +1,231 @@
+"""Which layers and parameters are watched, and under what names."""
+
+import difflib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+from torch.nn.parameter import is_lazy
+from torchmetrics import Metric, MetricCollection
+
+from lightning_probe.arguments import takes
+from lightning_probe.internals.torch import is_loss, own_parameters
+
+Pattern = str | type[nn.Module] | Callable[[str, nn.Module], bool]
+Patterns = Pattern | Sequence[Pattern] | None
+
+_WRAPPED = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module"})
+_REPLICATORS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_PASSIVE = (
+    *(nn.Identity, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict),
+    *(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout),
+)
+_DROPOUT_NAMES = ("DropPath", "StochasticDepth", "Dropout")
+
+
+def clean_name(name: str) -> str:
+    """``name`` less what ``torch.compile``, FSDP and checkpoint wrappers insert."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
+
+
+@dataclass(frozen=True)
+class Watched:
+    """A selection, applied to a model as it is now.
+
+    ``modules`` holds every module, and ``scope`` names those that were selected or lie inside one that was.
+    """
+
+    layers: dict[str, nn.Module]
+    parameters: dict[str, nn.Parameter]
+    modules: dict[str, nn.Module]
+    scope: set[str]
+
+
+class Selection:
+    """The layers that ``layers`` matches, or the default ones, less what ``exclude`` matches and all inside that."""
+
+    def __init__(self, layers: Patterns = None, exclude: Patterns = None) -> None:
+        self._layers = None if layers is None else _checked(layers, "layers")
+        self._exclude = [] if exclude is None else _checked(exclude, "exclude")
+        if self._layers == []:
+            raise ValueError("layers is empty, so nothing would be watched. Pass None for the default layers.")
+
+    def check(self, model: nn.Module) -> None:
+        """Raise if a pattern matches nothing in ``model``, or if nothing is left to watch."""
+        watched = self.apply(model)
+        parameters = [name for name, _, _ in _parameters(watched.modules)]
+        for argument, patterns in (("layers", self._layers or []), ("exclude", self._exclude)):
+            for pattern in patterns:
+                found = any(_matches([pattern], name, module) for name, module in watched.modules.items())
+                if not found and not any(_matches([pattern], name, None) for name in parameters):
+                    raise ValueError(_no_match(argument, pattern, watched.modules, parameters))
+        if (self._layers or self._exclude) and not watched.layers and not watched.parameters:
+            raise ValueError("layers and exclude leave nothing to watch. layer_table(model) lists what there is.")
+
+    def apply(self, model: nn.Module) -> Watched:
+        """What is watched in ``model``."""
+        modules: dict[str, nn.Module] = {}
+        layers: dict[str, nn.Module] = {}
+        chosen: set[str] = set()  # Modules whose own parameters are watched.
+        barred: set[str] = set()
+        held: set[str] = set()  # Chosen containers, which are never called: their members stand for them.
+        for name, parent, module in _walk(model):
+            modules[name] = module
+            if parent in barred or _matches(self._exclude, name, module):
+                barred.add(name)
+            elif self._layers is None:
+                if isinstance(module, (Metric, MetricCollection)):
+                    barred.add(name)
+                    continue
+                chosen.add(name)
+                if parent is not None and _is_default(name, module, modules[parent]):
+                    layers[name] = module
+            elif parent in held or _matches(self._layers, name, module):
+                chosen.add(name)
+                if isinstance(module, (nn.ModuleList, nn.ModuleDict)):
+                    held.add(name)
+                else:
+                    layers[name] = module
+            elif parent in chosen:
+                chosen.add(name)
+        parameters: dict[int, tuple[str, nn.Parameter]] = {}
+        for name, layer, parameter in _parameters(modules):
+            wanted = layer in chosen or (layer not in barred and _matches(self._layers or [], name, None))
+            if wanted and not is_lazy(parameter) and not _matches(self._exclude, name, None):
+                parameters.setdefault(id(parameter), (name, parameter))  # Tied weights count once.
+        return Watched(layers, dict(parameters.values()), modules, chosen)
+
+
+def class_name(module: nn.Module) -> str:
+    """The name of the class that the user wrote, which scripting, sharding and parametrizing each replace."""
+    return getattr(module, "original_name", type(module).__name__).removeprefix("FSDP").removeprefix("Parametrized")
+
+
+def is_composite(module: nn.Module) -> bool:
+    """Whether ``module`` has layers inside."""
+    return any(name != "parametrizations" for name, _ in module.named_children())
+
+
+def unregistered_modules(modules: dict[str, nn.Module]) -> tuple[str, ...]:
+    """The paths of modules with trainable parameters that the model holds only in plain lists, tuples and dicts."""
+    candidates = [
+        (f"{name}.{attribute}".lstrip(".") + path, found)
+        for name, module in modules.items()
+        for attribute, value in vars(module).items()
+        if attribute not in _TORCH_ATTRIBUTES
+        for path, found in _modules_in(value)
+    ]
+    if not candidates:
+        return ()
+    known = {id(parameter) for _, _, parameter in _parameters(modules)}
+    return tuple(
+        path for path, found in candidates if any(p.requires_grad and id(p) not in known for p in found.parameters())
+    )
+
+
+_TORCH_ATTRIBUTES = frozenset(vars(nn.Module())) | {"_hparams", "_hparams_initial"}
+_MOST_ITEMS = 1000  # A longer list is data, and looking through it would slow every sample.
+
+
+def _modules_in(value: Any, depth: int = 0) -> Iterator[tuple[str, nn.Module]]:
+    if isinstance(value, (list, tuple, dict)) and depth < 2 and len(value) <= _MOST_ITEMS:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(item, nn.Module):
+                yield f"[{key}]", item
+            else:
+                yield from ((f"[{key}]{path}", found) for path, found in _modules_in(item, depth + 1))
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside any wrappers for compilation, sharding, replication and checkpointing."""
+    if isinstance(module, _REPLICATORS):
+        return unwrapped(module.module)
+    inner = next((child for name, child in module.named_children() if name in _WRAPPED), None)
+    return module if inner is None else unwrapped(inner)
+
+
+def _walk(model: nn.Module) -> Iterator[tuple[str, str | None, nn.Module]]:
+    """Each module once, in the order of ``named_modules``, with its name and its parent's."""
+    seen: set[int] = set()
+    stack: list[tuple[str, str | None, nn.Module]] = [("", None, model)]
+    while stack:
+        name, parent, module = stack.pop()
+        module = unwrapped(module)
+        if id(module) not in seen:
+            seen.add(id(module))
+            yield name, parent, module
+            children = [(f"{name}.{key}" if name else key, name, child) for key, child in module.named_children()]
+            stack += reversed(children)
+
+
+def _parameters(modules: dict[str, nn.Module]) -> Iterator[tuple[str, str, nn.Parameter]]:
+    for layer, module in modules.items():
+        for name, parameter in own_parameters(module):
+            yield f"{layer}.{name}" if layer else name, layer, parameter
+
+
+def _is_default(name: str, module: nn.Module, parent: nn.Module) -> bool:
+    kind = type(module)
+    if isinstance(module, _PASSIVE) or kind.__name__.endswith(("Loss", *_DROPOUT_NAMES)) or is_loss(module):
+        return False
+    if ".parametrizations." in f".{name}.":  # These compute a weight, not an activation.
+        return False
+    if not is_composite(module):
+        return not isinstance(module, nn.Sequential)
+    return isinstance(parent, (nn.ModuleList, nn.Sequential)) or bool(own_parameters(module))
+
+
+def _matches(patterns: list[Pattern], name: str, module: nn.Module | None) -> bool:
+    """``module`` is None for a parameter, which only a name or glob can match."""
+    for pattern in patterns:
+        if isinstance(pattern, str):
+            # The model itself has the empty name, and a glob is not meant to take it.
+            found = name == pattern or (name != "" and fnmatchcase(name, pattern))
+            found = found or (module is not None and _is_class_path(pattern, module))
+        elif module is None:
+            found = False
+        else:
+            found = isinstance(module, pattern) if isinstance(pattern, type) else pattern(name, module)
+        if found:
+            return True
+    return False
+
+
+def _is_class_path(pattern: str, module: nn.Module) -> bool:
+    """Whether ``pattern`` is the import path of the module's class, such as ``torch.nn.Conv2d``: YAML has no classes."""
+    package, _, name = pattern.rpartition(".")
+    kind = getattr(sys.modules.get(package), name, None)
+    return isinstance(kind, type) and isinstance(module, kind)
+
+
+def _checked(patterns: Patterns, argument: str) -> list[Pattern]:
+    given: list[Any] = list(patterns) if isinstance(patterns, (list, tuple, set, frozenset)) else [patterns]
+    for pattern in given:
+        is_class = isinstance(pattern, type)
+        if isinstance(pattern, nn.Module) or (is_class and not issubclass(pattern, nn.Module)):
+            valid = False
+        else:
+            valid = isinstance(pattern, str) or is_class or takes(pattern, 2)
+        if not valid:
+            shown = f"an instance of {type(pattern).__name__}" if isinstance(pattern, nn.Module) else repr(pattern)
+            raise TypeError(
+                f"{argument} got {shown}. It takes a name or glob such as 'blocks.*', a class such as nn.Conv2d, "
+                "a function of (name, module), or a list of these."
+            )
+    return [clean_name(pattern) if isinstance(pattern, str) else pattern for pattern in given]
+
+
+def _no_match(argument: str, pattern: Pattern, modules: dict[str, nn.Module], parameters: list[str]) -> str:
+    kinds = sorted({type(module).__name__ for module in modules.values()})
+    if not isinstance(pattern, str):
+        shown = getattr(pattern, "__name__", repr(pattern))
+        return f"{argument}={shown} matches no layer. The model's layers are of the classes {', '.join(kinds)}."
+    if pattern in kinds:
+        return f"{argument}={pattern!r} matches no name. To select by class, pass the class or its import path."
+    names = [name for name in modules if name] + parameters
+    endings = [name for name in names if fnmatchcase(name, f"*.{pattern}")]
+    nearest = endings[:3] or difflib.get_close_matches(pattern, names, n=3, cutoff=0)
+    return f"{argument}={pattern!r} matches no layer. The nearest names are {', '.join(map(repr, nearest))}."

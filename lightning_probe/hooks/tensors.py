@@ -1,0 +1,83 @@
+"""Finding the tensors in what a module takes or returns, and their units."""
+
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+_MAX_DEPTH = 8
+
+
+def tensors_in(value: Any, path: str = "", depth: int = 0) -> list[tuple[str, Tensor]]:
+    """The tensors in nested tuples, lists, dicts and dataclasses, each with a path such as ``[1][logits]``.
+
+    ``torch.compile`` traces this, and torch's pytrees do not open dataclasses.
+    """
+    if isinstance(value, Tensor):
+        return [] if value.is_nested else [(path, value)]
+    if depth == _MAX_DEPTH:
+        return []
+    items: list[tuple[Any, Any]]
+    if isinstance(value, PackedSequence):
+        return [(path, value.data)]
+    if isinstance(value, dict):
+        items = list(value.items())
+    elif isinstance(value, (tuple, list)):
+        items = list(enumerate(value))
+    elif is_dataclass(value):
+        items = [(field.name, getattr(value, field.name, None)) for field in fields(value)]
+    else:
+        return []
+    return [found for key, item in items for found in tensors_in(item, f"{path}[{key}]", depth + 1)]
+
+
+def float_tensors(value: Any) -> list[tuple[str, Tensor]]:
+    """The real floating-point tensors in ``value``, each with the suffix for its name: none if it is alone."""
+    found = [(path, tensor) for path, tensor in tensors_in(value) if tensor.is_floating_point()]
+    return [("", found[0][1])] if len(found) == 1 else found
+
+
+_SPATIAL_DIMS = {
+    kind: dims
+    for dims in (1, 2, 3)
+    for family in ("Conv", "ConvTranspose", "InstanceNorm", "MaxPool", "AvgPool", "AdaptiveAvgPool", "AdaptiveMaxPool")
+    for kind in [getattr(nn, f"{family}{dims}d")]
+}
+_CHANNELS_SECOND = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, nn.GroupNorm)
+_FEATURES_LAST = (nn.Linear, nn.Embedding, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention)
+
+
+class UnitFinder:
+    """Tells along which dimension a layer's units lie.
+
+    A ReLU cannot say whether it follows ``Conv1d`` or ``Linear``, so it takes after the last layer that could.
+    """
+
+    def __init__(self) -> None:
+        self._by_shape: dict[tuple[int, ...], int] = {}
+
+    def __call__(self, module: nn.Module, shape: tuple[int, ...]) -> int | None:
+        dim = _stated_dim(module, shape)
+        if dim is not None and 0 <= dim < len(shape):
+            self._by_shape[shape] = dim
+            return dim
+        if shape in self._by_shape:
+            return self._by_shape[shape]
+        if len(shape) < 2:
+            return None
+        return 1 if len(shape) > 3 else len(shape) - 1
+
+
+def _stated_dim(module: nn.Module, shape: tuple[int, ...]) -> int | None:
+    if isinstance(module, _FEATURES_LAST):
+        return len(shape) - 1
+    if isinstance(module, _CHANNELS_SECOND):
+        return 1
+    # Subclasses of LayerNorm are the usual way to normalise channels, so only torch's own class is trusted.
+    if type(module) in (nn.LayerNorm, nn.RMSNorm) and len(module.normalized_shape) == 1:  # type: ignore[arg-type]
+        return len(shape) - 1
+    for kind in type(module).__mro__:
+        if kind in _SPATIAL_DIMS:
+            return len(shape) - _SPATIAL_DIMS[kind] - 1
+    return None

@@ -1,0 +1,128 @@
+"""The options that ``ActivationProbe`` and ``Probe`` share."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from torch import nn
+
+from lightning_probe.arguments import positive, some_of, switch, takes
+from lightning_probe.diagnosis import KINDS
+from lightning_probe.hooks.select import Patterns, Selection
+from lightning_probe.store.sample import SIGNALS, STAGES
+from lightning_probe.summary.own import Statistic
+
+DEFAULT_SIGNALS = ("activation", "activation_grad", "weight", "weight_grad", "update")
+_TAKEN = frozenset(
+    [
+        "run",
+        "step",
+        "stage",
+        "signal",
+        "name",
+        "dtype",
+        "skipped",
+        "count",
+        "nonfinite",
+        "mean",
+        "std",
+        "rms",
+        "min",
+        "max",
+        "absmax",
+        "zero_frac",
+        "kurtosis",
+        "p01",
+        "p25",
+        "p50",
+        "p75",
+        "p99",
+        "inactive_frac",
+        "unit_peak",
+        "rank_spread",
+        "rank_outlier",
+        "ratio",
+        "lr",
+    ]
+)
+
+
+@dataclass(eq=False)
+class Options:
+    """Every argument is checked here, so that a mistake fails before training starts.
+
+    Args:
+        layers: What to watch: a name, a glob, a module class or its import path, a function of ``(name, module)``, or
+            a list of these. By default, every layer that computes something and every block in a list.
+        exclude: What to leave out, with everything inside it, in the same forms.
+        every_n_steps: Steps 0, n, 2n, ... are sampled.
+        record: The signals to record. There are also ``"input"`` and ``"input_grad"``.
+        images: Whether to draw feature maps, kernels and attention.
+        images_every_n_steps: The least distance between samples with images. By default it grows with the run.
+        draw_inputs: Whether to draw raw input images too.
+        stages: Which of ``"train"``, ``"val"`` and ``"test"`` to record.
+        statistics: Your own, by name: a ``Statistic``, or just the function or ``Metric`` to apply to activations.
+        attention: Whether to record each attention head's entropy and largest logit, along with activations.
+        watch: Whether to check the loss and the gradient norm at every step, and trace the first NaN.
+        rules: Your own, each a function from the recent samples to any findings.
+        stop_on: The kinds of finding that stop training.
+        max_cards: The most cards to add to TensorBoard's own dashboards. The stored run has everything.
+        log_dir: Where to store the run, if not in the logger's directory.
+    """
+
+    layers: Patterns = None
+    exclude: Patterns = None
+    every_n_steps: int = 50
+    record: str | Sequence[str] = DEFAULT_SIGNALS
+    images: bool = True
+    _: KW_ONLY
+    images_every_n_steps: int | None = None
+    draw_inputs: bool = False
+    stages: str | Sequence[str] = ("train",)
+    statistics: Mapping[str, Any] | None = None
+    attention: bool = True
+    watch: bool = True
+    rules: Sequence[Callable[..., Any]] = ()
+    stop_on: str | Sequence[str] = ()
+    max_cards: int = 300
+    log_dir: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        self.selection = Selection(self.layers, self.exclude)
+        for name in ("images", "draw_inputs", "attention", "watch"):
+            switch(getattr(self, name), name)
+        self.every_n_steps = positive(self.every_n_steps, "every_n_steps")
+        self.max_cards = positive(self.max_cards, "max_cards")
+        if self.images_every_n_steps is not None:
+            self.images_every_n_steps = positive(self.images_every_n_steps, "images_every_n_steps")
+        self.signals = some_of(self.record, SIGNALS, "record")
+        self.stages = some_of(self.stages, STAGES, "stages")
+        if not self.signals or not self.stages:
+            raise ValueError("record and stages must each name at least one thing, or nothing would be recorded.")
+        if not isinstance(self.rules, (list, tuple)) or not all(takes(rule, 1) for rule in self.rules):
+            raise TypeError(f"rules got {self.rules!r}. It takes a list of functions of the recent samples.")
+        named = [self.stop_on] if isinstance(self.stop_on, str) else self.stop_on
+        own_kinds = list(named) if self.rules else []  # Only running a rule would tell what kinds it has.
+        self.stop_on = some_of(self.stop_on, [*KINDS, *own_kinds], "stop_on")
+        if self.log_dir is not None and not isinstance(self.log_dir, (str, os.PathLike)):
+            raise TypeError(f"log_dir got {self.log_dir!r}. It takes a path or an fsspec URL.")
+        if not isinstance(self.statistics, Mapping | None):
+            raise TypeError(f"statistics got {self.statistics!r}. It takes a dict such as {{'l1': function}}.")
+        self.own = {name: self._statistic(name, given) for name, given in (self.statistics or {}).items()}
+
+    def check(self, model: nn.Module) -> None:
+        """Raise if a selection matches nothing in ``model``."""
+        self.selection.check(model)
+        for statistic in self.own.values():
+            if statistic.selection is not None:
+                statistic.selection.check(model)
+
+    def _statistic(self, name: str, given: Any) -> Statistic:
+        if not isinstance(name, str) or not re.fullmatch(r"[^\W\d]\w*", name) or name in _TAKEN:
+            raise ValueError(f"A statistic is named {name!r}. It needs a name like 'l1' that no built-in column has.")
+        statistic = given if isinstance(given, Statistic) else Statistic(given)
+        if statistic.signal not in self.signals:
+            raise ValueError(f"The statistic {name!r} needs the signal {statistic.signal!r}. Add it to record.")
+        return statistic
