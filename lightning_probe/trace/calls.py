@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_probe.internals.torch import is_wrapper, operator_arguments
 
 _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional")
+_OVERWRITING = ("aten.copy_", "aten.fill_")
 
 
 class Call:
@@ -27,6 +28,7 @@ class Call:
             # Batch norm and the collectives do not declare what they write.
             if name in ("running_mean", "running_var") and training:
                 written = only_written = True
+            only_written = only_written or (written and self.name in _OVERWRITING)
             tensors = list(tensors_in(value))
             self.written += tensors if written or self.collective else []
             self.read += [] if only_written else tensors

@@ -137,4 +137,5 @@ class Evidence:
     def _precedence(self) -> tuple[bool, bool, bool, int, bool, int]:
         # A tensor from outside may be another rank's NaN, delivered by a collective.
         outside = self.origin is not None and self.origin.kind == "outside"
-        return self.origin is None, bool(self.gap), outside, self.micro_batch, not self.loss_ranks, self.rank
+        unconfirmed = self.origin is not None and not self.origin.operator
+        return self.origin is None, unconfirmed, outside, self.micro_batch, not self.loss_ranks, self.rank

@@ -16,7 +16,7 @@ from lightning_probe.summary.ranks import Ranks
 from lightning_probe.trace import suspects
 from lightning_probe.trace.calls import Call, is_dense
 from lightning_probe.trace.evidence import Origin
-from lightning_probe.trace.lockstep import Lockstep
+from lightning_probe.trace.lockstep import Lockstep, OutOfStep
 from lightning_probe.trace.provenance import Provenance
 from lightning_probe.trace.randomness import save_defaults, save_generator
 from lightning_probe.trace.sites import Sites
@@ -25,14 +25,22 @@ from lightning_probe.trace.undo import UndoLog
 from lightning_probe.trace.window import Moment, Window
 
 _MOST_ARRAY_BYTES = 256 << 20
+_NOT_REPRODUCED = (
+    "the batch gave finite values when run again. That leaves gradient hooks, callbacks, compiled code, state that is "
+    "edited in place, and the sums over micro-batches and ranks"
+)
 
 
 class Outcome(NamedTuple):
-    """The origin and its micro-batch, or else why none was found."""
+    """The origin and its micro-batch, or else why none was found. That is left blank if another rank knows better.
+
+    ``finite`` says that the kept batches all ran again, and gave finite values.
+    """
 
     origin: Origin | None = None
     micro_batch: int = 0
     gap: str = ""
+    finite: bool = False
 
 
 class Rerun:
@@ -63,16 +71,14 @@ class Rerun:
                         return Outcome(origin, index)
                     if not lockstep.next_batch():
                         return Outcome()
+        except OutOfStep:
+            return Outcome()
         except Exception as error:
             return Outcome(gap=f"running the batch again raised {type(error).__name__}: {error}")
         finally:
             lockstep.stop()
-        if first:
-            return Outcome(gap=f"the first {first} of the step's {self._window.count} batches were too large to keep")
-        return Outcome(
-            gap="the batch gave finite values when run again: look at gradient hooks, callbacks, compiled code, state "
-            "that is edited in place, and sums over micro-batches or ranks"
-        )
+        too_large = f"the first {first} of the step's {self._window.count} micro-batches were too large to keep"
+        return Outcome(gap=too_large if first else _NOT_REPRODUCED, finite=True)
 
     def _other_obstacle(self) -> str:
         if any(copy is None for moment in self._window.moments for _, copy in moment.edited()):

@@ -91,7 +91,7 @@ class Tracer:
         return all(moment.rerun for moment in self._window.moments)
 
     def _evidence(self, outcome: Outcome, reading: Reading) -> Evidence:
-        if outcome.origin is None and outcome.gap:
+        if outcome.origin is None and not outcome.finite:
             outcome = self._suspect(outcome, reading)
         affected = {id(parameter) for parameter in reading.local_parameters}
         parameters = [self._names(name) for name, p in self._model.named_parameters() if id(p) in affected][::-1]

@@ -35,15 +35,19 @@ _LARGE = 1e15
 def describe(evidence: Evidence, reading: Reading, step: int, ranks: int) -> Finding:
     """The finding for what all ``ranks`` together know about ``step``."""
     origin = evidence.origin
+    gap = evidence.gap or "the ranks did not reach the same collectives when the batch was run again"
+    # Ranks share their gradients, so only a loss that is not everyone's tells them apart.
+    rank_is_known = origin is not None or ranks == 1 or 0 < evidence.loss_rank_count < ranks
     details: dict[str, Any] = {
+        "ruinous": reading.ruinous,
         "loss_finite": not evidence.loss_ranks,
         "parameters": list(evidence.parameters),
-        "rank": None if origin is None and ranks > 1 and not evidence.loss_ranks else evidence.rank,
+        "rank": evidence.rank if rank_is_known else None,
     }
     if origin is None:
         # Backward carries a NaN towards the input, so with a finite loss it began near the last parameter it reached.
         name = evidence.parameters[0].rpartition(".")[0] if evidence.parameters and not evidence.loss_ranks else ""
-        message = f"{_symptoms(evidence, reading, ranks)} The operator is not known, because {evidence.gap}."
+        message = f"{_symptoms(evidence, reading, ranks)} The operator is not known, because {gap}."
         return Finding("nonfinite", name, step, message, _FIX_UNKNOWN, details | {"origin": "unknown"})
 
     where = [f"on rank {evidence.rank}"] if ranks > 1 else []
@@ -53,8 +57,8 @@ def describe(evidence: Evidence, reading: Reading, step: int, ranks: int) -> Fin
     if origin.kind == "operator" and origin.inputs:
         lines.append(f"Its inputs: {'; '.join(map(_range, origin.inputs))}.")
     lines.append(_symptoms(evidence, reading, ranks))
-    if not origin.operator:
-        lines.append(f"That this is the cause is not confirmed, because {evidence.gap}." if evidence.gap else "")
+    if not origin.operator and origin.kind != "outside":
+        lines.append(f"That this is the cause is not confirmed, because {gap}.")
     details |= {
         "origin": "loss" if origin.kind == "operator" and origin.site.in_loss else origin.kind,
         "micro_batch": evidence.micro_batch,
