@@ -44,16 +44,26 @@ def centre_moments(n: Any, scale: Any, shift: Any, s1: Any, s2: Any, s3: Any, s4
     return n, scale * (n > 0), (shift + d) * scale * (n > 0), m2, m3, m4
 
 
-def draw(slot: Any, slots: Any, numel: Any, seen: Any) -> tuple[Any, Any]:
-    """Which of ``numel`` new elements is offered to a slot of the subset, and whether it displaces what is there.
-
-    Each slot draws from its own stretch of the tensor, at a hashed place, because a fixed stride aliases with channels.
-    It accepts with the new elements' share of all those seen. The slots are then independent draws that together
-    favour no element, however many calls are pooled. Every intermediate fits a signed 64-bit integer.
-    """
+def scramble(slot: Any, seen: Any) -> Any:
+    """32 hashed bits for a slot of the subset, new for each call. Here and below, every intermediate fits an int64."""
     bits = ((slot + 1) * 0x61C88647 + (seen % 0x7FFFFFFF) * 0x2545F491) & 0xFFFFFFFF
     bits = ((bits ^ (bits >> 16)) * 0x21F0AAAD) & 0xFFFFFFFF
-    bits = ((bits ^ (bits >> 15)) * 0x735A2D97) & 0xFFFFFFFF
+    return ((bits ^ (bits >> 15)) * 0x735A2D97) & 0xFFFFFFFF
+
+
+def place(slot: Any, bits: Any, slots: Any, numel: Any) -> Any:
+    """The element that a slot is offered: one from its own stretch of the tensor.
+
+    The place in that stretch is hashed, because a fixed stride aliases with channels.
+    """
+    stretch = (numel << 24) // slots
+    return (slot * stretch + (((bits >> 14) * stretch) >> 18)) >> 24
+
+
+def accepts(bits: Any, numel: Any, seen: Any) -> Any:
+    """Whether a slot takes the offer, which it does with the new elements' share of all those seen.
+
+    The slots are then independent draws that together favour no element, however many calls are pooled.
+    """
     coin = ((bits ^ (bits >> 15)) * 0x45D9F3B) & 0xFFFFFFFF
-    position = (slot * numel + (((bits >> 10) * numel) >> 22)) // slots
-    return position, (coin >> 10) * (seen + numel) < numel << 22
+    return (coin >> 10) * (seen + numel) < numel << 22

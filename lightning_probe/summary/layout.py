@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 PIECE = 1 << 21
@@ -10,7 +11,7 @@ PIECE = 1 << 21
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether some order of its dimensions makes the tensor contiguous, and its memory holds its very values."""
-    if tensor.is_neg():
+    if tensor.is_neg() or tensor.data_ptr() <= tensor.storage_offset() * tensor.itemsize:  # Autograd's lazy zeros.
         return False
     if tensor.is_contiguous():
         return True
@@ -31,6 +32,11 @@ def pieces(tensor: Tensor, whole_dim: int | None, limit: int = PIECE) -> Iterato
     dim = max(cuttable, key=tensor.stride)
     for part in tensor.split(max(1, limit * tensor.shape[dim] // tensor.numel()), dim):
         yield from pieces(part, whole_dim, limit)
+
+
+def dense_copies(tensor: Tensor, whole_dim: int | None) -> Iterator[Tensor]:
+    """A copy of each piece, made when it is asked for."""
+    return (torch.empty_like(piece).copy_(piece) for piece in pieces(tensor, whole_dim))
 
 
 def check_memory(tensor: Tensor) -> None:

@@ -12,11 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lightning_probe.summary import kernels
-from lightning_probe.summary.formulas import draw
-from lightning_probe.summary.layout import check_memory, is_dense, pieces
+from lightning_probe.summary.layout import check_memory, dense_copies, is_dense
 from lightning_probe.summary.summaries import MAX_UNITS, Summaries
 from lightning_probe.summary.table import describe
-from lightning_probe.summary.tally import HEADER_BYTES, SUBSET, Fold, Tally, moment_dtype, wide_dtype
+from lightning_probe.summary.tally import HEADER_BYTES, SUBSET, Fold, Tally, first_draws, moment_dtype, wide_dtype
 from lightning_probe.summary.transfer import to_host
 
 _Kind = tuple[torch.device, torch.dtype]
@@ -110,13 +109,9 @@ class Ledger:
         tally = self._tally(key, kind, tensor, width if width <= MAX_UNITS else 0)
         tally.count += count - tensor.numel()
         dim = unit_dim % tensor.ndim if unit_dim is not None and tally.width > 1 else None
-        if is_dense(tensor):
-            if tensor.numel():
-                yield tally.admit(tensor, 1 if dim is None else tensor.stride(dim))
-            return
-        for piece in pieces(tensor, dim):
-            copy = piece.clone()
-            yield tally.admit(copy, 1 if dim is None else copy.stride(dim))
+        if tensor.numel():
+            for block in (tensor,) if is_dense(tensor) else dense_copies(tensor, dim):
+                yield tally.admit(block, 1 if dim is None else block.stride(dim))
 
     def _tally(self, key: Hashable, kind: _Kind, like: Tensor, width: int) -> Tally:
         tally = self._tallies[key].get(kind)
@@ -149,16 +144,10 @@ def _batches(pairs: Iterable[tuple[Hashable, Tensor]]) -> Iterator[list[tuple[Ha
 def _subsets(tensors: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
     """A copy of each tensor's fixed subset, end to end, and their sizes. It does not depend on the strides."""
     parts = [
-        tensor.flatten() if tensor.numel() <= SUBSET else tensor.take(_positions(tensor.numel(), tensor.device))
+        tensor.flatten() if tensor.numel() <= SUBSET else tensor.take(first_draws(tensor.numel(), tensor.device))
         for tensor in tensors
     ]
     return torch.cat(parts).to(wide_dtype(tensors[0].dtype)), [part.numel() for part in parts]
-
-
-@lru_cache(maxsize=32)
-def _positions(numel: int, device: torch.device) -> Tensor:
-    positions: Tensor = draw(torch.arange(SUBSET, device=device), SUBSET, numel, 0)[0]
-    return positions
 
 
 def _read(rows: Sequence[tuple[Hashable, _Kind, Tally]], buffers: Sequence[NDArray[Any]]) -> Summaries:

@@ -1,11 +1,12 @@
 """The running summary of one tensor on its device, and what a kernel is asked to do with it."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_probe.summary.formulas import draw
+from lightning_probe.summary.formulas import place, scramble
 
 SUBSET = 24_576
 """With this many independent draws, the odds that any quantile is off by 1.5% in rank are 3 in 100,000."""
@@ -23,6 +24,14 @@ def moment_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
+@lru_cache(maxsize=32)
+def first_draws(numel: int, device: torch.device) -> Tensor:
+    """The positions of the elements that a subset takes from a tensor of this size, when it has seen no other."""
+    slots = torch.arange(SUBSET, device=device)
+    positions: Tensor = place(slots, scramble(slots, 0), SUBSET, numel)
+    return positions
+
+
 class Fold(NamedTuple):
     """One job for a kernel: take ``tensor`` into ``buffer``, which has taken ``seen`` elements so far.
 
@@ -31,7 +40,7 @@ class Fold(NamedTuple):
 
     - a header: the finite values and the zeros, counted as int64, then ``min, max, scale, mean, m2, m3, m4``;
     - each unit's least finite value, then each unit's greatest, with infinities for none;
-    - from item ``subset`` on, all the elements while they number at most ``SUBSET``, then those that ``draw`` chooses.
+    - from item ``subset`` on, all the elements while they number at most ``SUBSET``, then one draw in each slot.
     """
 
     tensor: Tensor
@@ -73,8 +82,7 @@ class Tally:
             self.buffer = _allocate(self.subset + min(max(needed, 2 * self.seen), SUBSET), old.dtype, old.device)
             self.buffer[:end].view(torch.uint8).copy_(old[:end].view(torch.uint8))
         if needed > SUBSET > self.seen > 0:  # From here on, every slot must hold a draw.
-            positions, _ = draw(torch.arange(SUBSET, device=old.device), SUBSET, self.seen, 0)
-            self.buffer[self.subset :] = old[self.subset : end][positions]
+            self.buffer[self.subset :] = old[self.subset : end][first_draws(self.seen, old.device)]
 
 
 def _allocate(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:

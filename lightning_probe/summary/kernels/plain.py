@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightning_probe.summary.formulas import centre_moments, draw, pool_moments
+from lightning_probe.summary.formulas import accepts, centre_moments, place, pool_moments, scramble
 from lightning_probe.summary.layout import pieces
 from lightning_probe.summary.tally import HEADER_BYTES, SUBSET, Fold, moment_dtype
 
@@ -55,5 +55,7 @@ def _fold_subset(flat: Tensor, subset: Tensor, seen: int) -> None:
     if seen + len(flat) <= SUBSET:
         subset[seen : seen + len(flat)] = flat
     else:
-        positions, accepted = draw(torch.arange(SUBSET, device=flat.device), SUBSET, len(flat), seen)
-        subset.copy_(torch.where(accepted, flat[positions].to(subset.dtype), subset))
+        slots = torch.arange(SUBSET, device=flat.device)
+        bits = scramble(slots, seen)
+        offers = flat[place(slots, bits, SUBSET, len(flat))].to(subset.dtype)
+        subset.copy_(torch.where(accepts(bits, len(flat), seen), offers, subset))

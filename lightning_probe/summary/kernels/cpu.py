@@ -1,0 +1,84 @@
+"""The fold for the CPU: compiles it, or loads it from Numba's cache, and runs it on torch's own threads."""
+
+import ctypes
+import threading
+from array import array
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+
+from lightning_probe.summary.formulas import scramble
+from lightning_probe.summary.kernels import cpu_code, lanes
+from lightning_probe.summary.tally import SUBSET, Fold
+
+DTYPES = {
+    torch.float32: lanes.FLOAT32,
+    torch.float64: lanes.FLOAT64,
+    torch.bfloat16: lanes.BFLOAT16,
+    torch.float16: lanes.FLOAT16,
+}
+
+
+class _Scratch(threading.local):
+    size = address = 0
+
+    def of_size(self, size: int) -> int:
+        if size > self.size:
+            self._memory = np.empty(size + 64, np.uint8)
+            self.size, self.address = size, self._memory.ctypes.data + 63 & -64
+        return self.address
+
+
+class Kernel:
+    """The compiled fold. It holds no lock and leaves no trace on the tensors that it reads."""
+
+    def __init__(self) -> None:
+        self._scan, self._fold = _compile(cpu_code.scan), _compile(cpu_code.fold)
+        self._run = self._fold.ctypes
+        self._first_bits = scramble(np.arange(SUBSET, dtype=np.int64), 0).astype(np.uint32)
+        self._openmp = _openmp()
+        self._addresses = self._first_bits.ctypes.data, self._scan.address, *self._openmp
+        self._scratch = _Scratch()
+
+    def __call__(self, jobs: Sequence[Fold]) -> None:
+        """Do jobs of one dtype in one call, during which other Python threads can run."""
+        fields: list[int] = []
+        widest = 0
+        for tensor, width, inner, buffer, subset, seen in jobs:
+            fields += tensor.data_ptr(), tensor.numel(), width, inner, buffer.data_ptr(), subset * buffer.itemsize, seen
+            widest = max(widest, width)
+        threads = torch.get_num_threads() if self._openmp[0] else 1
+        scratch = self._scratch.of_size(cpu_code.scratch_bytes(threads, widest))
+        dtype = DTYPES[jobs[0].tensor.dtype]
+        plan = array("q", [scratch, dtype, len(jobs), threads, *self._addresses, 0, 0, 0, *fields])
+        self._run(plan.buffer_info()[0])
+
+
+def start() -> Kernel:
+    """The form, ready to run."""
+    return Kernel()
+
+
+def _compile(function: Callable[[int], None]) -> Any:
+    try:
+        return numba.cfunc("void(int64)", cache=True, error_model="numpy")(function)
+    except (OSError, RuntimeError):  # There is nowhere to write the cache.
+        return numba.cfunc("void(int64)", error_model="numpy")(function)
+
+
+def _openmp() -> tuple[int, ...]:
+    """The addresses of the OpenMP functions that torch uses, or zeros where it has none and one thread must do.
+
+    A pool of Numba's own would compete with torch's, whose threads spin after each operator, and each of Numba's
+    threading layers either breaks forked loaders, breaks calls from two threads, or needs another package.
+    """
+    try:
+        library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
+        functions = library.GOMP_parallel, library.omp_get_thread_num, library.omp_get_num_threads
+    except (OSError, AttributeError):
+        return 0, 0, 0
+    return tuple(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)
