@@ -47,7 +47,7 @@ def signed_tiles(tiles: NDArray[np.floating], caption: str) -> Image.Image:
 def colour_tiles(tiles: NDArray[np.floating], caption: str, *, centred: bool) -> Image.Image:
     """``[n, 1 or 3, height, width]`` as a grid, stretched to the full range; if ``centred``, with zero as mid-grey."""
     finite = np.isfinite(tiles)
-    values = np.where(finite, tiles, 0).astype(np.float64)
+    values = np.where(finite, tiles, 0).astype(np.float64) / 2  # So that their range cannot overflow.
     low, high = (-np.abs(values).max(), np.abs(values).max()) if centred else (values.min(), values.max())
     shares = (values - low) / (high - low) if high > low else np.full_like(values, 0.5)
     pixels = np.where(finite.all(axis=1)[..., None], np.rint(255 * np.moveaxis(shares, 1, -1)), _PALETTE[_NONFINITE])

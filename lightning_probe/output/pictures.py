@@ -62,7 +62,7 @@ def draw_features(
     if channels_last:
         one = one.movedim(-1, 0)
     if grid is not None:
-        if tensor.ndim != 3 or len(grid) != 2 or min(grid) < 1 or math.prod(grid) > one.shape[1]:
+        if tensor.ndim != 3 or np.shape(grid) != (2,) or min(grid) < 1 or math.prod(grid) > one.shape[1]:
             raise ValueError(
                 f"grid={grid} does not fit the shape {list(tensor.shape)}. Expected [batch, tokens, features] with at "
                 "least rows x columns tokens. The grid is the image's size over the patch size, such as (14, 14)."

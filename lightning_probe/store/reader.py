@@ -3,7 +3,11 @@
 import os
 import posixpath
 import warnings
+from collections import deque
 from collections.abc import Iterable
+from typing import Any, cast
+
+from fsspec.implementations.local import LocalFileSystem
 
 from lightning_probe.failures import ProbeWarning
 from lightning_probe.store.layout import FIT, SEGMENT, START_FILE, PathLike, Place
@@ -22,16 +26,16 @@ def load(log_dir: PathLike | Iterable[PathLike]) -> Run:
         FileNotFoundError: A directory does not exist or holds no run.
         ValueError: Everything there is in a newer format. What is only partly unreadable gives a `ProbeWarning`.
     """
-    alone = isinstance(log_dir, str | os.PathLike)
-    locations = [log_dir] if isinstance(log_dir, str | os.PathLike) else list(log_dir)
-    if not locations:
-        raise ValueError("load() got an empty list. Give it at least one log directory.")
+    listed = isinstance(log_dir, Iterable) and not isinstance(log_dir, str)
+    locations: list[Any] = list(cast(Iterable[PathLike], log_dir)) if listed else [log_dir]
+    if not locations or not all(isinstance(location, str | os.PathLike) for location in locations):
+        raise TypeError(
+            f"load got {log_dir!r}. Expected a log directory, such as `trainer.log_dir`, or a list of them."
+        )
     roots = [Place.at(location) for location in locations]
     stores = [store for root in roots for store in _require_stores(root)]
-    parent = posixpath.commonpath([posixpath.join("/", root.path) for root in roots])
-    places = {_name(store, parent): store for store in stores}
     snapshots, refusals = {}, []
-    for name, place in places.items():
+    for name, place in _named(stores, roots).items():
         try:
             snapshots[name] = Snapshot(place)
         except ValueError as error:
@@ -40,39 +44,46 @@ def load(log_dir: PathLike | Iterable[PathLike]) -> Run:
         raise refusals[0]
     for refusal in refusals:
         warnings.warn(f"{refusal} The other runs are loaded.", ProbeWarning, stacklevel=2)
-    own = alone and len(stores) == 1 and roots[0].path in (stores[0].path, posixpath.dirname(stores[0].path))
+    own = not listed and len(stores) == 1 and roots[0].path in (stores[0].path, posixpath.dirname(stores[0].path))
     return Run(snapshots, several=not own)
 
 
 def find_runs(log_dir: PathLike) -> dict[str, str]:
     """The runs in or below a directory, without reading them: for each name, the location to give to `load`.
 
-    A name is the run's log directory relative to ``log_dir``, followed by ``/probe_2`` for a second probe. Symbolic
-    links are not followed. A directory that does not exist has no runs.
+    A name is the run's log directory relative to ``log_dir``, followed by ``/probe_2`` for a second probe. Unlike
+    `load`, it follows no symbolic link. A directory that does not exist has no runs.
     """
     root = Place.at(log_dir)
     scheme = os.fspath(log_dir).rpartition("://")
     prefix = scheme[0] + scheme[1]
-    return {_name(store, posixpath.join("/", root.path)): prefix + store.path for store in _stores(root)}
+    return {name: prefix + store.path for name, store in _named(_stores(root), [root]).items()}
 
 
-def _stores(root: Place) -> list[Place]:
+def _stores(root: Place, follow_links: bool = False) -> list[Place]:
     root.fs.invalidate_cache(root.path)
-    stores, pending = [], [root.path]
+    stores, pending, visited = [], deque([root.path]), set()
     while pending:
-        path = pending.pop()
+        path = pending.popleft()
+        if (real := os.path.realpath(path) if isinstance(root.fs, LocalFileSystem) else path) in visited:
+            continue
+        visited.add(real)
         try:
             entries = root.fs.ls(path, detail=True)
         except OSError:  # One unreadable or vanished directory must not hide the runs beside it.
             continue
-        children = [
-            entry["name"].rstrip("/") for entry in entries if entry["type"] == "directory" and not entry.get("islink")
-        ]
+        children = sorted(entry["name"].rstrip("/") for entry in entries if _is_plain_directory(entry))
         if any(_is_fit(root, child) for child in children):
             stores.append(path)
         else:
-            pending += [child for child in children if len(child) > len(path)]
+            pending.extendleft(children)
+            if follow_links:  # They wait until last, so that a run keeps its own name and not that of a link to it.
+                pending.extend(sorted(entry["name"] for entry in entries if entry.get("islink")))
     return [Place(root.fs, path) for path in sorted(stores)]
+
+
+def _is_plain_directory(entry: dict[str, Any]) -> bool:
+    return entry["type"] == "directory" and not entry.get("islink")
 
 
 def _is_fit(root: Place, path: str) -> bool:
@@ -83,7 +94,7 @@ def _is_fit(root: Place, path: str) -> bool:
 
 
 def _require_stores(root: Place) -> list[Place]:
-    if stores := _stores(root):
+    if stores := _stores(root, follow_links=True):
         return stores
     if not root.fs.exists(root.path):
         problem = "does not exist"
@@ -98,8 +109,8 @@ def _require_stores(root: Place) -> list[Place]:
     )
 
 
-def _name(store: Place, parent: str) -> str:
-    log_dir, probe = posixpath.split(posixpath.join("/", store.path))
-    if parent in (log_dir, posixpath.join(log_dir, probe)):
-        parent = posixpath.dirname(log_dir)
-    return posixpath.relpath(log_dir if probe == "probe" else posixpath.join(log_dir, probe), parent)
+def _named(stores: list[Place], roots: list[Place]) -> dict[str, Place]:
+    paths = {posixpath.join("/", store.path): store for store in stores}
+    above_log_dirs = (posixpath.dirname(posixpath.dirname(path)) for path in paths)
+    parent = posixpath.commonpath([*above_log_dirs, *(posixpath.join("/", root.path) for root in roots)])
+    return {posixpath.relpath(path, parent).removesuffix("/probe"): store for path, store in paths.items()}

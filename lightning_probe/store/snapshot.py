@@ -90,7 +90,7 @@ class Snapshot:
                 continue
             segment = read_segment(data)
             batches += segment.batches
-            kept = f"Its first {len(segment.batches):,} records and the other files are loaded."
+            kept = f"Its {len(segment.batches):,} sound records and the other files are loaded."
             if segment.error and not segment.torn:
                 self._complain(f"{file.path} is damaged ({segment.error}). {kept}")
             elif segment.torn and not _is_live(fit, file) and not _is_short(fit, file.name, file.size):

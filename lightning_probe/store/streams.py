@@ -1,12 +1,15 @@
 """Append-only Arrow IPC streams."""
 
 import io
+import zlib
 from typing import NamedTuple
 
 import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_probe.store.layout import Place, segment_name
+
+_UNSET = b"\0crc32\0\0"
 
 
 class TableWriter:
@@ -36,8 +39,9 @@ class TableWriter:
         self._schema = None
         self._buffer.seek(0)
         self._buffer.truncate()
-        self._stream.write_batch(batch)
+        self._stream.write_batch(batch, custom_metadata={"crc32": _UNSET})
         data = self._buffer.getvalue()
+        data = data.replace(_UNSET, _checksum(data, 0, len(data), _UNSET), 1)
         with self._place.fs.open(f"{self._place.path}/{self._name}", "ab" if continues else "wb") as file:
             file.write(data)
         self._schema = batch.schema
@@ -46,7 +50,7 @@ class TableWriter:
 
 
 class Segment(NamedTuple):
-    """The readable batches of a stream. ``error`` says why there are no more; a ``torn`` stream just ends early."""
+    """The sound batches of a stream. ``error`` says why there are no more; a ``torn`` stream just ends early."""
 
     batches: list[pa.RecordBatch]
     error: str | None = None
@@ -54,19 +58,29 @@ class Segment(NamedTuple):
 
 
 def read_segment(data: bytes) -> Segment:
-    """Decode a stream up to its first fault."""
+    """Decode as much of a stream as can be trusted."""
     source = pa.BufferReader(data)
     batches: list[pa.RecordBatch] = []
-    decoding = True
+    start, messages, damage = 0, 0, None
     try:
-        for batch in pa.ipc.open_stream(source):
-            decoding = False
-            # Arrow trusts offsets and dictionary indices, so damaged ones would crash the process later.
-            batch.validate(full=True)
-            batches.append(batch)
-            decoding = True
+        stream = pa.ipc.open_stream(source)
+        for batch, metadata in stream.iter_batches_with_custom_metadata():
+            stored = (metadata or {}).get(b"crc32", _UNSET)
+            if stored == _checksum(data, start, source.tell(), stored):
+                batches.append(batch)
+            else:
+                damage = f"wrong checksum in the record at byte {start:,}"
+                if stream.stats.num_messages > messages + 1:  # It holds columns or names that later records rely on.
+                    return Segment(batches, damage)
+            start, messages = source.tell(), stream.stats.num_messages
     except (pa.ArrowException, OSError) as error:
-        return Segment(batches, str(error), torn=decoding and source.tell() == len(data))
+        return Segment(batches, damage or str(error), torn=not damage and source.tell() == len(data))
     if source.tell() < len(data):  # Zeros, which a crash of the machine can leave, read as the end of a stream.
         return Segment(batches, f"nothing can be read after byte {source.tell():,} of {len(data):,}")
-    return Segment(batches)
+    return Segment(batches, damage)
+
+
+def _checksum(data: bytes, start: int, stop: int, own: bytes) -> bytes:
+    """Of a record, less the ``own`` bytes that hold the checksum. Arrow itself would read damage as wrong numbers."""
+    at, view = data.find(own, start, stop), memoryview(data)
+    return b"%08x" % zlib.crc32(view[at + len(own) : stop], zlib.crc32(view[start:at]))

@@ -1,0 +1,220 @@
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+from lightning_probe import Finding, load
+from lightning_probe.store import writer as writer_module
+from lightning_probe.store.sample import Layer, Parameter, Pulse, Structure
+from lightning_probe.store.thinning import Thinning
+from lightning_probe.store.writer import RunWriter
+from tests.store.samples import make_rows, make_sample, write_run
+
+FINDING = Finding("dead_units", "net.1", 20, "Half are off.", "Lower the rate.", {"share": 0.5, "layers": ["net.1"]})
+
+
+def store(log_dir, samples, first_step=0):
+    writer = RunWriter(f"{log_dir}/probe", first_step)
+    for sample in samples:
+        writer.write_sample(sample)
+    writer.close()
+    return load(log_dir)
+
+
+@pytest.fixture(params=["local", "memory"])
+def log_dir(request, tmp_path):
+    return tmp_path if request.param == "local" else f"memory://{tmp_path.name}/run"
+
+
+def test_everything_comes_back_exactly(log_dir):
+    samples = write_run(log_dir, range(0, 30, 10), extras=True, findings=[FINDING])
+    run = load(log_dir)
+    for sample in samples:
+        rows = sample.rows
+        stats, histograms, units, heads, images, totals = (
+            frame[frame.step == sample.step]
+            for frame in (run.stats, run.histograms(), run.units(), run.attention, run.images(), run.totals)
+        )
+        assert list(zip(stats.signal, stats.name, strict=True)) == rows.keys
+        for stat, column in rows.stats.items():
+            np.testing.assert_array_equal(stats[stat], column, strict=True)
+        counts = np.column_stack([histograms.below, np.stack(histograms.counts), histograms.above])
+        np.testing.assert_array_equal(counts, rows.counts)
+        np.testing.assert_array_equal(histograms[["low", "high"]], rows.bulk)
+        np.testing.assert_array_equal(np.stack(histograms.octaves), rows.octaves)
+        assert ((rows.stats["absmax"] / 2.0**histograms.exponent // 0.5) == 1).all()
+        assert len(units) == sum(unit is not None for unit in rows.units)
+        for row in units.itertuples():
+            np.testing.assert_array_equal([row.min, row.max], rows.units[rows.index[row.signal, row.name]])
+        np.testing.assert_array_equal([heads.entropy, heads.max_logit], sample.attention["net.0"])
+        assert {(row.kind, row.name): row.png for row in images.itertuples()} == sample.images
+        assert totals[list(sample.totals)].to_dict("records") == [sample.totals]
+    assert run.findings == [FINDING]
+    assert run.structure == samples[-1].structure
+    assert list(run.steps.step) == list(range(21))
+
+
+def test_cuts_agree_with_pandas(tmp_path):
+    samples = [make_sample(0, blocks=2), make_sample(5, "val"), make_sample(5, blocks=12), make_sample(9, blocks=12)]
+    run = store(tmp_path, samples)
+    train = run.stats[run.stats.stage == "train"]
+    forward = [f"net.{layer}" for layer in range(24)]
+    expected = train[train.signal == "activation"].pivot(index="name", columns="step", values="std").loc[forward]
+    pd.testing.assert_frame_equal(run.matrix("activation", "std"), expected)
+    assert run.names("activation") == forward
+    one = train[(train.signal == "update") & (train.name == "net.2.bias")]
+    pd.testing.assert_frame_equal(run.series("update", "net.2.bias"), one.reset_index(drop=True))
+    pd.testing.assert_frame_equal(run.at(5), train[train.step == 5].reset_index(drop=True))
+    assert run.signals("val") == ["activation"]
+    assert list(run.histograms("activation", "net.1", "train").step) == [0, 5, 9]
+    for nothing in run.at(7), run.series("weight", "typo"), run.matrix("input", "rms"), run.units(name="typo"):
+        assert nothing.empty
+    with pytest.raises(ValueError, match=r"no statistic 'rsm'.*rms"):
+        run.matrix("weight", "rsm")
+
+
+def test_a_filtered_frame_remembers_no_other_names(tmp_path):
+    stats = store(tmp_path, [make_sample()]).stats
+    assert len(stats[stats.signal == "weight"].name.value_counts()) == 6
+
+
+def test_parameters_stand_beside_their_layers(tmp_path):
+    layers = (Layer("embed", "Linear"), Layer("attn", "MultiheadAttention"), Layer("head", "Linear"))
+    defined = ["position", "head.weight", "embed.weight", "attn.in_proj_weight", "attn.out_proj.weight"]
+    parameters = tuple(Parameter(name, name.rpartition(".")[0], (2,)) for name in defined)
+    rows = make_rows({("weight", name): np.ones(2) for name in defined})
+    run = store(tmp_path, [make_sample(rows=rows, structure=Structure(layers, parameters))])
+    assert run.names("weight") == ["position", *defined[2:], "head.weight"]
+
+
+def test_columns_may_come_and_go(tmp_path):
+    plain = make_sample(0)
+    rows = replace(plain.rows, stats=plain.rows.stats | {"skew": np.arange(30.0), "step": np.ones(30)})
+    later = [replace(plain, step=1, rows=rows, totals={"loss_scale": 8.0}, skipped=True), replace(plain, step=2)]
+    run = store(tmp_path, [plain, *later])
+    assert list(run.stats.groupby("step")["skew"].count()) == [0, 30, 0]
+    assert run.stats.own_step.sum() == 30
+    assert list(run.stats.groupby("step").skipped.all()) == [False, True, False]
+    np.testing.assert_array_equal(run.totals.loss_scale, [np.nan, 8, np.nan])
+    assert len(list(tmp_path.rglob("stats-*"))) == 2
+
+
+def test_huge_counts_and_narrow_spreads_keep_their_digits(tmp_path):
+    values = 1e4 + 1e-2 * np.random.default_rng(0).standard_normal(100)
+    rows = make_rows({("weight", "w"): values})
+    huge = replace(rows, stats=rows.stats | {"count": np.array([2**53 + 1])}, counts=rows.counts * 2**40)
+    run = store(tmp_path, [make_sample(0, rows=rows), make_sample(1, rows=huge)])
+    assert list(run.stats["count"]) == [100, 2**53 + 1]
+    assert run.stats["mean"][0] == values.mean()
+    assert [counts.sum() for counts in run.histograms().counts] == [100, 100 * 2**40]
+
+
+def test_a_missing_figure_is_not_a_nan(tmp_path):
+    writer = RunWriter(f"{tmp_path}/probe", 0)
+    for pulse in Pulse(0, 1.0, None), Pulse(1, np.nan, 1.0), Pulse(2, 1.0, np.inf, skipped=True):
+        writer.write_pulse(pulse)
+    writer.close()
+    steps = load(tmp_path).steps
+    assert list(steps.nonfinite) == [False, True, True]
+    assert list(steps.skipped) == [False, False, True]
+
+
+def test_a_run_without_rows_gives_empty_tables(tmp_path):
+    run = store(tmp_path, [make_sample(rows=make_sample().rows.take([]))])
+    assert run.stats.empty
+    assert {"step", "stage", "signal", "name", "rms"} <= set(run.stats)
+    assert run.matrix("weight", "rms").empty
+    assert list(run.totals.step) == [0]
+
+
+def test_a_resumed_fit_supersedes_what_came_after_its_checkpoint(log_dir):
+    undone = replace(FINDING, kind="exploding", step=40)
+    write_run(log_dir, range(0, 60, 10), findings=[FINDING, undone], extras=True)
+    again = write_run(log_dir, [30], first_step=30, findings=[FINDING], seed=1)
+    run = load(log_dir)
+    assert list(run.totals.step) == list(run.series("weight", "net.0.bias").step) == [0, 10, 20, 30]
+    np.testing.assert_array_equal(run.at(30)["mean"], again[0].rows.stats["mean"])
+    assert list(run.steps.step) == list(range(31))
+    assert run.images().step.max() == 20
+    assert run.findings == [FINDING]
+
+
+def test_validation_alone_supersedes_only_itself(tmp_path):
+    store(tmp_path, [make_sample(0), make_sample(0, "val"), make_sample(10)])
+    again = make_sample(0, "val", seed=1, blocks=1)
+    run = store(tmp_path, [again], first_step=None)
+    assert list(zip(run.totals.step, run.totals.stage, strict=True)) == [(0, "train"), (0, "val"), (10, "train")]
+    np.testing.assert_array_equal(run.at(0, "val")["mean"], again.rows.stats["mean"])
+    assert len(run.structure.layers) == 6
+
+
+def test_a_loaded_run_stays_as_it_was_and_knows_when_there_is_more(log_dir):
+    writer = RunWriter(f"{log_dir}/probe", 0)
+    writer.write_sample(make_sample(0))
+    run = load(log_dir)
+    assert not run.changed()
+    writer.write_sample(make_sample(1))
+    assert run.changed()
+    assert set(run.stats.step) == {0}
+    assert set(load(log_dir).stats.step) == {0, 1}
+
+
+def test_each_doubling_of_a_run_costs_half_an_allowance():
+    thinning, kept = Thinning(1000), []
+    for sample in range(102_400):
+        if thinning.due():
+            thinning.spent(10)
+            kept.append(sample)
+    assert kept[:100] == list(range(100))
+    assert len(kept) == pytest.approx(100 + 50 * np.log2(1024), abs=2)
+
+
+def test_only_details_are_thinned_and_never_the_last_or_those_asked_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer_module, "ALLOWANCES", {"histograms": 30_000, "units": 10_000})
+    sample, writer = make_sample(), RunWriter(f"{tmp_path}/probe", 0)
+    for step in range(100):
+        writer.write_sample(replace(sample, step=step), details=step in (77, 78))
+    writer.close()
+    run = load(tmp_path)
+    assert run.stats.step.nunique() == 100
+    for details in run.histograms(), run.units():
+        assert {0, 1, 77, 78, 99} <= set(details.step)
+        assert details.step.nunique() < 25
+    resumed = store(tmp_path, [replace(sample, step=step) for step in range(100, 110)], first_step=100)
+    assert set(resumed.histograms().query("step >= 100").step) == {100, 109}
+
+
+def test_pyarrow_alone_reads_the_files(tmp_path):
+    (sample,) = write_run(tmp_path, [0])
+    fit = tmp_path / "probe" / "fit-0000"
+    assert json.loads((fit / "start.json").read_text())["format"] == 1
+    table = pa.ipc.open_stream(fit / "stats-00000.arrows").read_all()
+    np.testing.assert_array_equal(table["rms"], sample.rows.stats["rms"])
+
+
+def test_format_1_still_opens():
+    """Never regenerate these files: they stand for the logs that users already have."""
+    run = load(Path(__file__).parent / "format_1")
+    assert list(run.totals.step) == [0, 10]
+    assert run.stats[["count", "mean", "max"]].to_numpy().tolist() == [[8, 3.5, 7], [8, 13.5, 17]]
+    assert [counts.sum() for counts in run.histograms().counts] == [8, 8]
+    assert list(run.units()["max"][1]) == [16, 17]
+    assert run.findings == [Finding("dead_units", "net.0", 10, "Half are off.", "Lower the rate.", {"share": 0.5})]
+    assert run.structure.parameters[0].shape == (16, 16)
+    assert list(run.steps.loss) == [2, 1]
+    assert len(run.attention) == 4
+    assert run.images("features").png[0].startswith(b"\x89PNG")
+
+
+def test_loading_imports_no_torch(tmp_path):
+    write_run(tmp_path, [0])
+    script = "import sys, lightning_probe as p; p.load(sys.argv[1]).stats; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True).split()
+    assert "pandas" in modules
+    assert not {"torch", "lightning"} & set(modules)
