@@ -30,7 +30,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from lightning_probe.trace.randomness import Generator, Restore
 from lightning_probe.trace.sites import is_users
 
-_ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None)})
+ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None)})
 _CONTAINERS = (OrderedDict, dict, list, deque, set)
 _MOST_OBJECTS = 1_000_000
 # Their objects lead to loaders, writers and processes, whose state must move on.
@@ -108,8 +108,8 @@ class Snapshot:
         elif not isinstance(value, tuple | frozenset):
             return
         for key, item in dict.items(value) if isinstance(value, dict) else enumerate(value):
-            if type(item) not in _ATOMS:
-                yield f"{path}[{key!r}]" if type(key) in _ATOMS else f"{path}[...]", item
+            if type(item) not in ATOMS:
+                yield f"{path}[{key!r}]" if type(key) in ATOMS else f"{path}[...]", item
 
     def _record_attributes(self, path: str, value: Any) -> Iterator[tuple[str, Any]]:
         if not _holds_state(type(value)):
@@ -151,7 +151,7 @@ class Snapshot:
 
 
 def _worth_a_visit(found: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    return ((path, value) for path, value in found if type(value) not in _ATOMS)
+    return ((path, value) for path, value in found if type(value) not in ATOMS)
 
 
 def _items(container: Any, kind: Any) -> list[Any]:

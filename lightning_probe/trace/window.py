@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from lightning_probe.internals.torch import buffer_table, edit_count
 from lightning_probe.trace.calls import is_dense
 from lightning_probe.trace.randomness import Generator, Restore, save_defaults, save_generator
-from lightning_probe.trace.snapshot import Snapshot
+from lightning_probe.trace.snapshot import ATOMS, Snapshot
 
 MOST_BATCH_BYTES = 32 << 20
 """For batches that the step is done with, and for copies of those that it edits."""
 MOST_CARRIED_BYTES = 8 << 20
 """For tensors that the model carries from step to step."""
 _RANDOM_STATE_BYTES = 40 << 10
+_FEW = 16
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
@@ -102,7 +103,7 @@ class Window:
             kept = {}
             for name in table.keys() - _OF_EVERY_MODULE:
                 value = table[name]
-                if value is None or isinstance(value, int | float | str):
+                if type(value) in ATOMS:
                     kept[name] = value
                 elif isinstance(value, Generator):
                     yield save_generator(value)
@@ -120,7 +121,10 @@ def _size(tensor: Tensor) -> int:
 
 def _size_if_carried(value: Any) -> int | None:
     """The memory that holding a tensor, or a few, would keep alive. One with a graph could keep any amount."""
-    parts = value if isinstance(value, tuple | list) and len(value) <= 16 else [value]
-    if all(isinstance(part, Tensor) and is_dense(part) and part.grad_fn is None for part in parts):
-        return sum(part.untyped_storage().nbytes() for part in parts)
+    if isinstance(value, Tensor):
+        readable = value.grad_fn is None and is_dense(value) and not nn.parameter.is_lazy(value)
+        return value.untyped_storage().nbytes() if readable else None
+    if isinstance(value, (tuple, list)) and 0 < len(value) <= _FEW and isinstance(value[0], (Tensor, tuple)):
+        sizes = [_size_if_carried(part) for part in value]
+        return None if None in sizes else sum(filter(None, sizes))
     return None

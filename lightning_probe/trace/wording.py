@@ -131,7 +131,7 @@ def _listed(first: list[str], count: int) -> str:
 
 def _kinds(extent: Extent) -> str:
     held = {"NaN": extent.nan, "inf": extent.posinf, "-inf": extent.neginf}
-    return " and ".join(kind for kind, present in held.items() if present)
+    return "/".join(kind for kind, present in held.items() if present)
 
 
 def _range(extent: Extent) -> str:

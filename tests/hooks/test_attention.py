@@ -3,6 +3,7 @@ import math
 import threading
 from contextlib import ExitStack, contextmanager
 
+import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
@@ -10,7 +11,9 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.data import DataLoader
 
+from lightning_probe import ActivationProbe, load
 from lightning_probe.failures import Failures, ProbeWarning
 from lightning_probe.hooks.attention import AttentionTap
 from tests.summary.test_attention import reference
@@ -223,3 +226,34 @@ def test_an_unmodified_llama_matches_its_own_eager_weights():
     model.set_attn_implementation("eager")
     for (entropy, _, _), weights in zip(calls, model(**inputs, output_attentions=True).attentions, strict=True):
         np.testing.assert_allclose(entropy, entropy_of(weights.detach()).mean((0, 2)), rtol=1e-4)
+
+
+def test_a_fit_stores_each_head_under_its_layer(tmp_path):
+    class Model(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.frozen = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1)
+            self.frozen.eval().requires_grad_(False)
+            self.mix, self.entropies = nn.MultiheadAttention(8, 4, batch_first=True), []
+
+        def training_step(self, x):
+            x = self.frozen(x, src_key_padding_mask=torch.arange(5) >= torch.tensor([[5], [3]]))
+            out, weights = self.mix(x, x, x, average_attn_weights=False)
+            self.entropies.append(entropy_of(weights.detach()).mean((0, 2)))
+            return out.square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.mix.parameters(), lr=0.1)
+
+    def fit(*callbacks):
+        torch.manual_seed(0)
+        model, options = Model(), {"logger": False, "enable_checkpointing": False, "accelerator": "cpu"}
+        trainer = pl.Trainer(callbacks=list(callbacks), max_epochs=1, accumulate_grad_batches=2, **options)
+        trainer.fit(model, DataLoader(torch.randn(4, 5, 8), batch_size=2))
+        return model
+
+    model = fit(ActivationProbe(log_dir=tmp_path))
+    torch.testing.assert_close(model.state_dict(), fit().state_dict(), rtol=0, atol=0)
+    heads = load(tmp_path).attention
+    assert list(heads.name) == ["frozen.layers.0"] * 2 + ["mix"] * 4
+    np.testing.assert_allclose(heads.entropy[2:], sum(model.entropies) / 2, rtol=1e-5)

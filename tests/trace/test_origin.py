@@ -95,7 +95,7 @@ def sparse_detour(x):
     ("function", "phase", "operator", "source"),
     [
         (root_in_a_view, "backward", "aten.div", line_of(root_in_a_view, 2)),
-        (Sign.apply, "backward", "aten.div", line_of(Sign.forward, 2)),
+        (Sign.apply, "backward", "aten.div", line_of(Sign.backward, 2)),
         (dropped_branch, "forward", "aten.sqrt", line_of(dropped_branch)),
         (harmless_then_harmful, "forward", "aten.exp", line_of(harmless_then_harmful, 2)),
         (row_masked_everywhere, "forward", "aten._softmax", line_of(row_masked_everywhere)),
@@ -110,6 +110,15 @@ def test_the_operator_blamed_is_the_one_whose_values_reach_the_loss_or_a_gradien
     finding = finding_of(partial(Net, function))
     assert located(finding) == (BAD, "block.1", phase, operator)
     assert source in (None, finding.details["source"])
+
+
+def test_a_forward_hook_belongs_to_its_module():
+    def build():
+        module = Net()
+        module.block[2].register_forward_hook(lambda _, args, out: out / 0 if module.block[1].armed else out)
+        return module
+
+    assert located(finding_of(build)) == (BAD, "block.2", "forward", "aten.div")
 
 
 @pytest.mark.parametrize("value", [math.nan, -math.inf])
