@@ -59,8 +59,7 @@ class Board:
         for (kind, layer), png in sample.images.items():
             width, height = Image.open(io.BytesIO(png)).size
             image = Summary.Image(width=width, height=height, colorspace=3, encoded_image_string=png)
-            tag = self._tag(sample, "pictures", kind, *([layer] if layer else []))
-            summary.value.add(tag=tag, image=image)
+            summary.value.add(tag=self._tag(sample, "pictures", layer, kind), image=image)
         add_summary(self._writer, summary, sample.step)
 
     def write_finding(self, finding: Finding) -> None:
@@ -82,9 +81,10 @@ class Board:
             self._shown[sample.stage] = [at for at, key in enumerate(keys) if subject_of(*key) in choice.chosen]
             self._contents[sample.stage] = contents
 
-    def _tag(self, sample: Sample, group: str, *parts: str) -> str:
+    def _tag(self, sample: Sample, signal: str, name: str, shown: str) -> str:
+        # TensorBoard shortens a card's title to what follows the last slash, and its group's heading gives the rest.
         stage = "" if sample.stage == "train" else f".{sample.stage}"
-        return f"~{self._name}{stage}.{group}/" + "/".join(part or "(model)" for part in parts)
+        return f"~{self._name}{stage}.{signal}.{shown}/{name or '(model)'}"
 
     def _tensor_scalars(self, sample: Sample) -> dict[str, float]:
         stats, scalars = sample.rows.stats, {}
