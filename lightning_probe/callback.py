@@ -3,8 +3,9 @@
 import inspect
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import copy
+from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
@@ -49,6 +50,7 @@ class ActivationProbe(Options, pl.Callback, standalone.Callback):  # type: ignor
         self._engine: Engine | None = None
         self._number: int | None = None
         self._in_batch = False
+        self._cancel: Callable[[], None] | None = None
         self._said: set[str] = set()
         self._own_dir: tuple[str, str] | None = None
 
@@ -92,12 +94,12 @@ class ActivationProbe(Options, pl.Callback, standalone.Callback):  # type: ignor
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._engine is not None:
             self._in_batch = True
-            rerun = (
-                private.training_step_again(trainer, batch, batch_idx, DummyLogger)
-                if self._may_rerun(trainer)
-                else None
-            )
-            self._engine.begin_batch(private.logged_step(trainer), batch, rerun)
+            self._engine.begin_batch(private.logged_step(trainer), batch)
+            if self.watch and self._may_rerun(trainer):
+                rerun = private.training_step_again(trainer, batch, batch_idx, DummyLogger)
+                self._cancel = private.before_training_step(trainer, partial(self._engine.keep_batch, batch, rerun))
+            else:
+                self._engine.keep_batch(batch, None)
 
     # Under manual optimisation these two are called from `training_step`, which may be compiled.
     @override
@@ -170,7 +172,7 @@ class ActivationProbe(Options, pl.Callback, standalone.Callback):  # type: ignor
         self._stop()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_engine": None}
+        return vars(self) | {"_engine": None, "_cancel": None}
 
     def _start(self, trainer: Any, first_step: int | None) -> None:
         self._stop()
@@ -192,6 +194,9 @@ class ActivationProbe(Options, pl.Callback, standalone.Callback):  # type: ignor
 
     def _stop(self) -> None:
         engine, self._engine, self._in_batch = self._engine, None, False
+        if self._cancel is not None:  # Another hook may have raised before the training step.
+            self._cancel()
+            self._cancel = None
         if engine is not None:
             engine.close()
 

@@ -73,15 +73,18 @@ class Engine:
         with failures.guard("read how the model is sharded"):
             shards.note_flat_shards(training.model)
 
-    def begin_batch(self, step: int, batch: Any = None, rerun: Callable[[], Any] | None = None) -> None:
-        """A batch of ``step`` starts. ``rerun`` runs its forward pass again, if that is allowed."""
+    def begin_batch(self, step: int, batch: Any = None) -> None:
+        """A batch of ``step`` starts."""
         if step != self._step:
             self._begin_step(step)
-        if self._watching:
-            self._tracer.note_batch(batch, rerun)
         if self._in_use is not None and self._trigger is not None:
             self._in_use[0].note_batch(batch)
         self.resume()
+
+    def keep_batch(self, batch: Any, rerun: Callable[[], Any] | None) -> None:
+        """The model is about to get ``batch``. ``rerun`` runs its forward pass again, if that is allowed."""
+        if self._watching:
+            self._tracer.note_batch(batch, rerun)
 
     def note_loss(self, loss: Tensor) -> None:
         """A backward pass starts from this unscaled loss."""

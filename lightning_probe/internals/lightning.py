@@ -1,7 +1,7 @@
 """Private attributes of Lightning, which is reached through the Trainer and not imported here."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 
@@ -40,6 +40,28 @@ def _muted(trainer: Any, mute_logger: Callable[[], Any]) -> Iterator[None]:
         del module.log
         if own_log is not None:
             module.log = own_log
+
+
+def before_training_step(trainer: Any, action: Callable[[], None]) -> Callable[[], None]:
+    """Call ``action`` once, after every other ``on_train_batch_start``, unless the returned function is called first.
+
+    Later callbacks and the module's own hook may still edit the batch, draw random numbers or set flags. The strategy's
+    hook is the last, so it is wrapped for one call.
+    """
+    strategy, name = trainer.strategy, "on_train_batch_start"
+    original, undo = getattr(strategy, name), ExitStack()
+    if name in vars(strategy):
+        undo.callback(setattr, strategy, name, original)
+    else:
+        undo.callback(delattr, strategy, name)
+
+    def once(*args: Any, **kwargs: Any) -> None:
+        undo.close()
+        original(*args, **kwargs)
+        action()
+
+    setattr(strategy, name, once)
+    return undo.close
 
 
 def takes_dataloader_iter(trainer: Any) -> bool:

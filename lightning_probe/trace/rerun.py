@@ -24,6 +24,7 @@ from lightning_probe.trace.snapshot import Snapshot
 from lightning_probe.trace.undo import UndoLog
 from lightning_probe.trace.window import Moment, Window
 
+_MOST_ITEMS = 3_000_000
 _MOST_ARRAY_BYTES = 256 << 20
 _NOT_REPRODUCED = (
     "the batch gave finite values when run again. That leaves gradient hooks, callbacks, compiled code, state that is "
@@ -55,7 +56,7 @@ class Rerun:
         self._names = names
         self._window = window
         batches = [(moment.batch, moment.tensors()) for moment in window.moments]
-        self._state = Snapshot({"self": model, "batch": batches, **also}, code=True)
+        self._state = Snapshot({"self": model, "batch": batches, **also}, _MOST_ITEMS, code=True)
         self._provenance: Provenance | None = None
         self.obstacle = self._state.obstacle or self._other_obstacle()
 

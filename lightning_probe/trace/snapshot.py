@@ -32,7 +32,6 @@ from lightning_probe.trace.sites import is_users
 
 ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None)})
 _CONTAINERS = (OrderedDict, dict, list, deque, set)
-_MOST_OBJECTS = 1_000_000
 # Their objects lead to loaders, writers and processes, whose state must move on.
 _MACHINERY = sys.stdlib_module_names | {"torch", "lightning", "pytorch_lightning", "lightning_probe", "wandb"}
 _STATE = (nn.Module, Optimizer, LRScheduler, SimpleNamespace, Namespace, UserDict, UserList)
@@ -43,30 +42,30 @@ _ABSENT = object()
 class Snapshot:
     """What every container and attribute under ``roots`` refers to. No tensor or array is copied.
 
-    With ``code``, it also covers the globals, closures and class attributes that the user's own code refers to.
+    It stops at ``room`` items. With ``code``, it also covers the globals, closures and class attributes that the
+    user's own code refers to.
 
     Attributes:
         tensors: The tensors found, each with a path such as ``batch['image']``.
         obstacle: What was found that cannot be put back, or ``""``.
     """
 
-    def __init__(self, roots: Mapping[str, Any], *, code: bool = False) -> None:
+    def __init__(self, roots: Mapping[str, Any], room: int, *, code: bool = False) -> None:
         self.tensors: list[tuple[str, Tensor]] = []
         self.arrays: list[np.ndarray] = []
         self.generators: list[Generator] = []
         self.obstacle = ""
+        self._room = room
         self._code = code
         self._containers: list[tuple[Any, Any, list[Any]]] = []
         self._bindings: list[Restore] = []
         seen: dict[int, Any] = {}
         waiting = deque(roots.items())
-        while waiting and len(seen) < _MOST_OBJECTS:
+        while waiting:
             path, value = waiting.popleft()
             if id(value) not in seen:
                 seen[id(value)] = value
                 waiting.extend(self._record(path, value))
-        if waiting:
-            self.obstacle = f"the state under {waiting[0][0]} is too large to save"
 
     def restore(self) -> None:
         """Put back whatever differs, in place, so that other references to the same objects stay right."""
@@ -101,12 +100,19 @@ class Snapshot:
             yield from self._record_items(path, value)
             yield from _worth_a_visit(self._record_attributes(path, value))
 
+    def _fits(self, path: str, items: int) -> bool:
+        if items > self._room:
+            self.obstacle = f"the state around {path} is too large to save"
+            return False
+        self._room -= items
+        return True
+
     def _record_items(self, path: str, value: Any) -> Iterator[tuple[str, Any]]:
         kind = next((kind for kind in _CONTAINERS if isinstance(value, kind)), None)
+        if (kind is None and not isinstance(value, tuple | frozenset)) or not self._fits(path, len(value)):
+            return
         if kind is not None:
             self._containers.append((value, kind, _items(value, kind)))
-        elif not isinstance(value, tuple | frozenset):
-            return
         for key, item in dict.items(value) if isinstance(value, dict) else enumerate(value):
             if type(item) not in ATOMS:
                 yield f"{path}[{key!r}]" if type(key) in ATOMS else f"{path}[...]", item
@@ -117,6 +123,8 @@ class Snapshot:
         attributes = vars(value) if type(value).__dictoffset__ else {}
         if not isinstance(value, _STATE) and any(isinstance(held, _THREADED) for held in attributes.values()):
             return  # Another thread changes it meanwhile.
+        if not self._fits(path, len(attributes) + 1):
+            return
         self._containers.append((attributes, dict, _items(attributes, dict)))
         yield from ((f"{path}.{name}", held) for name, held in attributes.items())
         for slot in _slots(type(value)):

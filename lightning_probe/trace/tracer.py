@@ -76,7 +76,7 @@ class Tracer:
 
     def _rerun(self, also: Mapping[str, Any]) -> Outcome:
         plan, rerun = _Plan(obstacle=_NOT_KEPT), None
-        if self._window.moments and not self._may_rerun():
+        if not self._window.count or not all(moment.rerun for moment in self._window.moments):
             plan = _Plan(obstacle=_NOT_ALLOWED)
         elif self._window.moments:
             with self._failures.guard("prepare to run the batch again"):
@@ -86,9 +86,6 @@ class Tracer:
         if agreed.obstacle or rerun is None:
             return Outcome(gap=agreed.obstacle)
         return rerun.run(agreed.batches, self._ranks)
-
-    def _may_rerun(self) -> bool:
-        return all(moment.rerun for moment in self._window.moments)
 
     def _evidence(self, outcome: Outcome, reading: Reading) -> Evidence:
         if outcome.origin is None and not outcome.finite:
@@ -116,7 +113,7 @@ class Tracer:
                 if not origin.mask:
                     return Outcome(origin, index, outcome.gap)
         # Otherwise the update may have been applied already, and then non-finite weights are the effect.
-        if not reading.ruinous or (self._window.moments and self._may_rerun()):
+        if not reading.ruinous or any(moment.rerun for moment in self._window.moments):
             for _, origin in suspects.in_model(self._model, self._names):
                 if origin.kind == "parameter":
                     return Outcome(origin, 0, outcome.gap)

@@ -17,6 +17,7 @@ MOST_BATCH_BYTES = 32 << 20
 MOST_CARRIED_BYTES = 8 << 20
 """For tensors that the model carries from step to step."""
 _RANDOM_STATE_BYTES = 40 << 10
+_MOST_BATCH_ITEMS = 2_000  # It is walked at every step, and may refer to a whole vocabulary or data set.
 _FEW = 16
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
@@ -28,7 +29,7 @@ class Moment:
         self.batch = batch
         self.rerun = rerun
         self._rewinds = rewinds
-        self._contents = Snapshot({"batch": batch})
+        self._contents = Snapshot({"batch": batch}, _MOST_BATCH_ITEMS)
         self._edits = [edit_count(tensor) for _, tensor in self._contents.tensors]
         size = sum(_size(tensor) for _, tensor in self._contents.tensors)
         size += sum(array.nbytes for array in self._contents.arrays)

@@ -16,7 +16,8 @@ from lightning.pytorch import Callback
 from torch import nn
 from torch.nn.modules import module as module_globals
 
-from tests.trace.runs import BAD, Net, batches, finding_of, findings_of, located, negative_log
+from lightning_probe import ActivationProbe
+from tests.trace.runs import BAD, Net, batches, finding_of, findings_of, located, negative_log, train
 
 TRACED = (BAD, "block.1", "forward", "aten.log")
 tally = 0
@@ -122,6 +123,34 @@ def test_counters_and_a_carried_hidden_state_are_wound_back():
             return out.square().mean()
 
     assert located(finding_of(Carrying, extra=lambda module: (module.calls, module.hidden))) == TRACED
+
+
+def test_what_later_hooks_do_before_the_step_is_not_wound_back():
+    class Hooked(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.block[1].armed = batch_idx == BAD
+            batch["x"] = batch["x"] + torch.rand(())
+
+        def training_step(self, batch):
+            return self.loss(batch)
+
+    class Spoil(Hooked):
+        def on_train_batch_start(self, batch, batch_idx):
+            batch["x"][0] = math.nan if batch_idx == BAD else 0
+
+    assert located(finding_of(partial(Hooked, negative_log))) == TRACED
+    assert finding_of(Spoil).details["tensor"] == "batch['x']"
+
+
+def test_the_strategy_is_left_as_it_was_when_a_hook_raises():
+    class Raising(Net):
+        def on_train_batch_start(self, batch, batch_idx):
+            raise KeyError
+
+    module = Raising()
+    with pytest.raises(KeyError):
+        train(lambda: module, probe=ActivationProbe())
+    assert "on_train_batch_start" not in vars(module.trainer.strategy)
 
 
 def test_a_batch_that_the_step_edits_is_rerun_as_it_came():
