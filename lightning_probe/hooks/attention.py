@@ -92,7 +92,8 @@ def _readable(*tensors: Tensor | None) -> bool:
 
 def _is_stock_attention(module: nn.Module) -> TypeGuard[nn.MultiheadAttention]:
     # Reading a parametrized weight runs the parametrization, and spectral norm's changes its buffers.
-    return type(module).forward is nn.MultiheadAttention.forward and not is_parametrized(module)
+    stock = isinstance(module, nn.MultiheadAttention) and type(module).forward is nn.MultiheadAttention.forward
+    return stock and not is_parametrized(module)
 
 
 def _of_sdpa(
