@@ -8,11 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-WIDTH = 400
-"""Pixels that a picture is enlarged towards."""
+WIDTH, HEIGHT = 400, 220
+"""The box that a grid is enlarged to fill: about that of a card in TensorBoard, so that the caption stays legible.
 
-_GAP = 3
-_CAPTION_HEIGHT = 34
+A picture that is not for TensorBoard may be several ``boxes`` wide and high.
+"""
+
+_GAP = 2
+_CAPTION_HEIGHT = 36
 
 # One byte a pixel keeps the files small: shades from blue through white to red, greys for the caption, and two more.
 _ZERO = 60
@@ -29,14 +32,14 @@ _PALETTE = np.concatenate(
 ).astype(np.uint8)
 
 
-def signed_tiles(tiles: NDArray[np.floating], caption: str) -> Image.Image:
+def signed_tiles(tiles: NDArray[np.floating], caption: str, boxes: int = 1) -> Image.Image:
     """``[n, height, width]`` as a grid on one scale: blue below zero, red above, green where not finite."""
     finite = np.isfinite(tiles)
     magnitudes = np.abs(tiles[finite & (tiles != 0)], dtype=np.float64)
     # A few outliers must not bleach everything else.
     limit = float(np.quantile(magnitudes, 0.99, method="lower")) if magnitudes.size else 0.0
     shares = np.clip(np.where(finite, tiles, 0).astype(np.float64), -limit, limit) / (limit or 1)
-    grid = _grid(np.where(finite, np.rint(_ZERO + _ZERO * shares), _NONFINITE).astype(np.uint8), _FRAME)
+    grid = _grid(np.where(finite, np.rint(_ZERO + _ZERO * shares), _NONFINITE).astype(np.uint8), boxes, _FRAME, _GREYS)
     low = -limit if (shares < 0).any() else 0.0
     legend = _legend(caption, low, limit, all_finite=bool(finite.all()))
     image = Image.fromarray(_stack(grid, legend, _GREYS))
@@ -44,7 +47,7 @@ def signed_tiles(tiles: NDArray[np.floating], caption: str) -> Image.Image:
     return image
 
 
-def colour_tiles(tiles: NDArray[np.floating], caption: str, *, centred: bool) -> Image.Image:
+def colour_tiles(tiles: NDArray[np.floating], caption: str, *, centred: bool, boxes: int = 1) -> Image.Image:
     """``[n, 1 or 3, height, width]`` as a grid, stretched to the full range; if ``centred``, with zero as mid-grey."""
     finite = np.isfinite(tiles)
     values = np.where(finite, tiles, 0).astype(np.float64) / 2  # So that their range cannot overflow.
@@ -53,7 +56,9 @@ def colour_tiles(tiles: NDArray[np.floating], caption: str, *, centred: bool) ->
     pixels = np.where(finite.all(axis=1)[..., None], np.rint(255 * np.moveaxis(shares, 1, -1)), _PALETTE[_NONFINITE])
     strip = Image.new("L", (WIDTH, _CAPTION_HEIGHT // 2))
     ImageDraw.Draw(strip).text((2, 2), caption, 15, _font())
-    return Image.fromarray(_stack(_grid(pixels.astype(np.uint8), 255), _PALETTE[np.asarray(strip) + _GREYS], 255))
+    return Image.fromarray(
+        _stack(_grid(pixels.astype(np.uint8), boxes, 255, 255), _PALETTE[np.asarray(strip) + _GREYS], 255)
+    )
 
 
 def to_png(image: Image.Image) -> bytes:
@@ -63,22 +68,25 @@ def to_png(image: Image.Image) -> bytes:
     return file.getvalue()
 
 
-def _grid(tiles: NDArray[np.uint8], frame: int) -> NDArray[np.uint8]:
-    """Tiles in rows, each enlarged by a whole factor so that its values stay crisp squares."""
+def _grid(tiles: NDArray[np.uint8], boxes: int, frame: int, background: int) -> NDArray[np.uint8]:
+    """Framed tiles in rows, each enlarged by a whole factor so that its values stay crisp squares."""
     count, height, width, *bands = tiles.shape
-    columns = min(count, 2 ** round(math.log2(max(1.0, math.sqrt(count * height / width)))))
-    rows = math.ceil(count / columns)
-    across, down = max(1, WIDTH // (columns * width)), max(1, WIDTH // (rows * height))
+    shapes = [(rows, math.ceil(count / rows)) for rows in range(1, count + 1)]
+    rows, columns = max(shapes, key=lambda shape: min(HEIGHT / shape[0] / height, WIDTH / shape[1] / width))
+    across = max(1, (boxes * WIDTH // columns - _GAP) // width)
+    down = max(1, (boxes * HEIGHT // rows - _GAP) // height)
     if count > 1 or max(height, width) < 4 * min(height, width):
         across = down = min(across, down)
     else:  # A lone strip, such as three tokens of many features, is stretched to be seen.
         across, down = min(across, 40), min(down, 16)
     tiles = tiles.repeat(down, axis=1).repeat(across, axis=2)
     height, width = height * down + _GAP, width * across + _GAP
-    grid = np.full((rows * height + _GAP, columns * width + _GAP, *bands), frame, np.uint8)
+    grid = np.full((rows * height + _GAP, columns * width + _GAP, *bands), background, np.uint8)
     for at, tile in enumerate(tiles):
         row, column = divmod(at, columns)
-        grid[row * height + _GAP : (row + 1) * height, column * width + _GAP : (column + 1) * width] = tile
+        cell = grid[row * height :, column * width :][: height + _GAP, : width + _GAP]
+        cell[:] = frame
+        cell[_GAP:height, _GAP:width] = tile
     return grid
 
 
@@ -104,4 +112,4 @@ def _legend(caption: str, low: float, high: float, all_finite: bool) -> NDArray[
 
 @cache
 def _font() -> ImageFont.ImageFont | ImageFont.FreeTypeFont:
-    return ImageFont.load_default(12)
+    return ImageFont.load_default(13)

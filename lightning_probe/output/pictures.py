@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lightning_probe.output.canvas import colour_tiles, signed_tiles
 
-MAX_CHANNELS = 16
+MAX_CHANNELS = 18
 MAX_KERNELS = 64
 MAX_SIDE = 48
 MAX_ROWS = 64
@@ -27,7 +27,7 @@ class Sketch(NamedTuple):
     """A small copy on the tensor's device, and how to draw it."""
 
     values: Tensor
-    draw: Callable[[np.ndarray], Image.Image]
+    draw: Callable[..., Image.Image]
 
 
 def draw_features(
@@ -98,7 +98,7 @@ def sketch_maps(maps: Tensor, limit: int = MAX_CHANNELS, max_side: int = MAX_SID
 def sketch_table(table: Tensor, rows: str) -> Sketch:
     """Of ``[rows, features]``."""
     height, width = table.shape
-    caption = f"{_share(MAX_ROWS, height)} {rows} (down), {_share(MAX_COLUMNS, width)} features (across)"
+    caption = f"{_share(MAX_ROWS, height)} {rows} (down), {_share(MAX_COLUMNS, width)} features"
     return Sketch(_copy(table[None, :MAX_ROWS, :MAX_COLUMNS]), partial(signed_tiles, caption=caption))
 
 
@@ -125,7 +125,7 @@ def sketch_input(image: Tensor) -> Sketch:
 
 
 def _share(limit: int, total: int) -> str:
-    return f"first {limit} of {total}" if total > limit else str(total)
+    return f"{limit} of {total}" if total > limit else str(total)
 
 
 def _shrunk(maps: Tensor, max_side: int) -> Tensor:
@@ -142,7 +142,7 @@ def _copy(part: Tensor) -> Tensor:
 
 
 def _drawn(sketch: Sketch) -> Image.Image:
-    return sketch.draw(sketch.values.cpu().numpy()).convert("RGB")
+    return sketch.draw(sketch.values.cpu().numpy(), boxes=2).convert("RGB")
 
 
 def _check(tensor: object, function: str, dimensions: range, expected: str) -> None:

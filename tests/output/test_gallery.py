@@ -35,7 +35,7 @@ def test_maps_are_copied_before_an_in_place_edit():
     model = nn.Sequential(nn.Conv2d(3, 20, 3), nn.ReLU(inplace=True), nn.AdaptiveAvgPool2d(1), nn.Flatten())
     thumbnails, outputs = watch(model, torch.randn(2, 3, 9, 9))
     assert set(thumbnails) == {("features", "0"), ("features", "1"), ("kernels", "0")}
-    assert torch.equal(thumbnails["features", "0"], outputs["0"][0, :16])
+    assert torch.equal(thumbnails["features", "0"], outputs["0"][0, :18])
     assert torch.equal(thumbnails["kernels", "0"], model[0].weight)
 
 

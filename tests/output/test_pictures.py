@@ -5,14 +5,6 @@ import torch
 from lightning_probe import draw_features, draw_kernels
 
 
-def shares(image):
-    """The parts of the picture, less its caption, that are clearly red, blue and green."""
-    red, green, blue = np.moveaxis(np.asarray(image)[:-34].astype(int), -1, 0)
-    return [
-        np.mean(a > np.maximum(b, c) + 20) for a, b, c in ((red, green, blue), (blue, red, green), (green, red, blue))
-    ]
-
-
 def test_sign_and_position_show():
     maps = torch.tensor([[[[1.0, -1.0], [0.0, float("nan")]]]])
     image = draw_features(maps)
@@ -23,9 +15,10 @@ def test_sign_and_position_show():
 
 def test_an_outlier_does_not_bleach_the_rest():
     maps = torch.randn(1, 4, 16, 16, generator=torch.Generator().manual_seed(0))
+    before = np.mean(draw_features(maps))
     maps[0, 0, 0, 0] = 1e6
-    red, blue, _ = shares(draw_features(maps))
-    assert min(red, blue) > 0.25
+    assert np.mean(draw_features(maps)) == pytest.approx(before, abs=3)
+    assert np.mean(draw_features(0 * maps)) > before + 20
 
 
 def test_layouts_give_the_same_picture_as_the_maps_they_hold():

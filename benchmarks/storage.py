@@ -1,0 +1,157 @@
+"""What a long run costs on disk, how fast it loads, and what pictures add to a step.
+
+python benchmarks/storage.py [--samples 2000]
+"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from lightning.pytorch import seed_everything
+from sklearn.datasets import load_sample_image
+from torch import nn
+from torch.utils.tensorboard import SummaryWriter
+from torchvision.models import resnet18
+
+from lightning_probe import Probe, load
+from lightning_probe.output.gallery import images_due
+from lightning_probe.output.tensorboard import Board
+from lightning_probe.store.sample import Pulse, Sample
+from lightning_probe.store.writer import RunWriter
+
+EVERY_N_STEPS = 50
+MAX_CARDS = 300
+Row = tuple[str, str, str]
+
+
+def megabytes(directory: Path, pattern: str = "*") -> float:
+    return sum(file.stat().st_size for file in directory.rglob(pattern) if file.is_file()) / 1e6
+
+
+def seconds(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def picture_costs(root: Path, rounds: int = 12) -> tuple[list[Row], dict[tuple[str, str], bytes]]:
+    """Sampled steps of ResNet-18 on a photograph, with and without pictures in turn."""
+    photo = torch.tensor(load_sample_image("china.jpg")).permute(2, 0, 1)[None] / 255
+    batch = nn.functional.interpolate(photo, (96, 96), mode="area").repeat(32, 1, 1, 1)
+    batch = batch + 0.02 * torch.randn_like(batch)
+    model, labels = resnet18(), torch.arange(32)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+
+    def step(log_dir: Path, images: bool) -> None:
+        with Probe(model, optimizer, log_dir=log_dir, images=images):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(batch), labels).backward()
+            optimizer.step()
+
+    added = []
+    for turn in range(rounds + 1):
+        drawn, plain = root / f"drawn{turn}", root / f"plain{turn}"
+        added.append(seconds(lambda: step(drawn, True)) - seconds(lambda: step(plain, False)))  # noqa: B023
+    stored = load(drawn).images()
+    rows = [
+        ("Time that pictures add to a step of ResNet-18", f"{1e3 * statistics.median(added[1:]):.0f} ms", "150 ms"),
+        ("Bytes that they add, in both logs", f"{1e3 * (megabytes(drawn) - megabytes(plain)):.0f} KB", "500 KB"),
+    ]
+    return rows, {(row.kind, row.name): row.png for row in stored.itertuples()}
+
+
+def real_sample(log_dir: Path) -> Sample:
+    """A sample of 1,000 tensors, of which 200 are activations 768 units wide."""
+    blocks = [module for _ in range(100) for module in (nn.Linear(768, 768), nn.ReLU())]
+    for linear in blocks[::2]:
+        nn.init.kaiming_normal_(linear.weight)
+    model, samples = nn.Sequential(*blocks), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+
+    def keep(recent: list[Sample]) -> list[object]:
+        samples.append(recent[-1])
+        return []
+
+    with Probe(model, optimizer, log_dir=log_dir, images=False, rules=[keep]):
+        model(torch.randn(32, 768)).square().mean().backward()
+        optimizer.step()
+    return samples[0]
+
+
+def long_run(log_dir: Path, sample: Sample, pictures: dict[tuple[str, str], bytes], count: int) -> list[Row]:
+    """Write one sample again and again. The files are not compressed, so its values do not affect their size."""
+    events = SummaryWriter(str(log_dir))
+    store, board = RunWriter(str(log_dir / "probe"), 0), Board(events, "probe", MAX_CARDS)
+    last_drawn, times = None, []
+    for step in range(count * EVERY_N_STEPS):
+        store.write_pulse(Pulse(step, 1.0, 1.0))
+        if step % EVERY_N_STEPS == 0:
+            if images_due(step, last_drawn, None):
+                last_drawn = step
+            current = replace(sample, step=step, images=pictures if last_drawn == step else {})
+            start = time.perf_counter()
+            store.write_sample(current)
+            board.write_sample(current)
+            board.flush()
+            times.append(time.perf_counter() - start)
+    store.close()
+    events.close()
+    tenth = max(1, count // 10)
+    early, late = (1e3 * statistics.mean(part) for part in (times[:tenth], times[-tenth:]))
+    parts = {"statistics": "stats-*", "histograms": "histograms-*", "per-unit figures": "units-*"}
+    parts |= {"pictures": "images-*", "TensorBoard events": "events.*"}
+    title = f"Log of {len(sample.rows.keys):,} tensors, {count:,} samples, {count * EVERY_N_STEPS:,} steps"
+    return [
+        (title, f"{megabytes(log_dir):.0f} MB", "1,000 MB"),
+        *((f"... of which {part}", f"{megabytes(log_dir, pattern):.0f} MB", "") for part, pattern in parts.items()),
+        ("Writing a sample to both logs, first and last tenth of the run", f"{early:.1f} ms, {late:.1f} ms", ""),
+    ]
+
+
+def reading(log_dir: Path, short_run: Path) -> list[Row]:
+    """Each in a new process, with the files in the operating system's cache. The best of three."""
+
+    def timed(statement: str) -> str:
+        script = (
+            f"import time; from lightning_probe import load; path = {str(log_dir)!r}\n"
+            f"start = time.perf_counter(); {statement}; print(time.perf_counter() - start)"
+        )
+        return f"{min(float(subprocess.check_output([sys.executable, '-c', script])) for _ in range(3)):.2f} s"
+
+    def summary(directory: Path) -> float:
+        command = [sys.executable, "-m", "lightning_probe", "summary", str(directory)]
+        return min(seconds(lambda: subprocess.check_output(command)) for _ in range(3))
+
+    return [
+        ("`load(...).stats` of that log", timed("load(path).stats"), "2 s"),
+        ("`load(...).matrix(...)`", timed("load(path).matrix('activation', 'rms')"), ""),
+        ("`load(...).histograms(...)` of one tensor", timed("load(path).histograms('activation', '0')"), ""),
+        ("`lightning-probe summary` of that log", f"{summary(log_dir):.2f} s", ""),
+        ("`lightning-probe summary` of one sample", f"{summary(short_run):.2f} s", "about 1 s"),
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--samples", type=int, default=2000)
+    count = parser.parse_args().samples
+    seed_everything(0, verbose=False)
+    with tempfile.TemporaryDirectory() as directory:
+        root = Path(directory)
+        rows, pictures = picture_costs(root)
+        rows += long_run(root / "long", real_sample(root / "short"), pictures, count)
+        rows += reading(root / "long", root / "short")
+    print("| | Measured | Target |\n|---|---|---|")
+    for row in rows:
+        print(f"| {' | '.join(row)} |")
+
+
+if __name__ == "__main__":
+    main()
