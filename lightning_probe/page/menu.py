@@ -68,6 +68,7 @@ _EVIDENCE = {
     "not_optimized": [("weight", "change")],
     "collapsed": [("activation", "std")],
     "precision_risk": [("activation", "absmax")],
+    "exploding": [("activation", "rms")],
     "duplicate_batches": [("activation", "rank_spread")],
     "ranks_diverged": [("weight", "rank_spread")],
     "attention_collapse": [(ATTENTION, "max_logit")],
@@ -81,4 +82,6 @@ def describe(signal: str, statistic: str) -> Statistic:
 
 def evidence(finding: Finding) -> list[tuple[str, str]]:
     """The signals and statistics that show a finding, best first."""
+    if finding.kind == "precision_risk" and "zero_frac" in finding.details:  # Underflow, and not overflow.
+        return [("activation_grad", "zero_frac")]
     return _EVIDENCE.get(finding.kind, [])

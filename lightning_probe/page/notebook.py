@@ -6,8 +6,9 @@ from difflib import get_close_matches
 
 from plotly.graph_objects import Figure
 
-from lightning_probe.page.model import depth_profile, heat_map
+from lightning_probe.page.heatmap import heat_map
 from lightning_probe.page.pieces import Pieces
+from lightning_probe.page.profile import depth_profile
 from lightning_probe.page.report import report_html
 from lightning_probe.page.tensor import tensor_figures
 from lightning_probe.page.timeline import Detail

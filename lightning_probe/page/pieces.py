@@ -20,7 +20,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_probe.page import menu
-from lightning_probe.page.model import depth_profile, heat_map
+from lightning_probe.page.heatmap import heat_map
+from lightning_probe.page.profile import depth_profile
 from lightning_probe.page.tensor import tensor_figures
 from lightning_probe.page.timeline import Detail, Timeline
 from lightning_probe.store.run import Run

@@ -4,8 +4,10 @@ Every TensorBoard in the environment imports this module as it starts, so all el
 """
 
 import json
+import threading
 from collections.abc import Callable
 from functools import cached_property
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tensorboard.backend.http_util import Respond
@@ -28,6 +30,8 @@ class ProbePlugin(TBPlugin):
 
     def is_active(self) -> bool:
         """Always: without data the tab says how to get some, and fills when the first sample arrives."""
+        # Asked when a browser opens TensorBoard. Importing pandas now takes half a second off the tab's first view.
+        threading.Thread(target=import_module, args=["lightning_probe.page.library"], daemon=True).start()
         return True
 
     def frontend_metadata(self) -> FrontendMetadata:

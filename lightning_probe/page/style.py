@@ -16,7 +16,7 @@ from plotly.colors import sample_colorscale
 Figure = dict[str, Any]
 Floats = NDArray[np.floating[Any]]
 
-BLUE, ORANGE, GREEN, GREY, ALARM = "#2f86d6", "#e8871a", "#27a376", "#8b909a", "#ff2d55"
+BLUE, ORANGE, GREEN, PURPLE, GREY, ALARM = "#2f86d6", "#e8871a", "#27a376", "#a06cd5", "#8b909a", "#ff2d55"
 GRID = "rgba(139,144,154,0.2)"
 
 _STOPS = np.linspace(0, 1, 25)
@@ -49,15 +49,15 @@ def log_axis(title: str, values: Floats, decades: float, ticks: int, /, **settin
     room = max((decades - (high - low)) / 2, (high - low) / 16)
     low, high = round(max(low - room, -300), 2), round(min(high + room, 300), 2)
     # Plotly's own choice puts up to nine labels in a decade, whatever the room.
-    step = "D2" if 3 * (high - low) <= ticks else int(np.ceil((high - low) / ticks))
+    step = "D2" if 3 * (high - low) <= ticks + 1 and ticks > 3 else int(np.ceil((high - low) / ticks))
     labels = {"dtick": step, "exponentformat": "e", "minorloglabels": "complete", "tickangle": 0}
-    return axis(title, type="log", range=[low, high], **labels, **settings)
+    return axis(title, type="log", range=[low, high], showticklabels=bool(values.size), **labels, **settings)
 
 
 def row_axis(labels: list[str], title: str = "", **settings: Any) -> dict[str, Any]:
     """An axis with the first label at the top."""
     order = {"categoryorder": "array", "categoryarray": labels, "range": [len(labels) - 0.5, -0.5]}
-    return axis(title, type="category", tickfont={"size": 10}, **order, **settings)
+    return axis(title, type="category", ticks="", tickfont={"size": 10}, **order, **settings)
 
 
 def figure(title: str, data: list[dict[str, Any]], meta: dict[str, Any], **layout: Any) -> Figure:
@@ -68,7 +68,14 @@ def figure(title: str, data: list[dict[str, Any]], meta: dict[str, Any], **layou
         "paper_bgcolor": "rgba(0,0,0,0)",
         "plot_bgcolor": "rgba(0,0,0,0)",
         "margin": {"l": 10, "r": 10, "t": 50, "b": 36},
-        "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "itemwidth": 30},
+        "legend": {
+            "orientation": "h",
+            "x": 0,
+            "y": 1,
+            "yanchor": "bottom",
+            "itemclick": False,
+            "itemdoubleclick": False,
+        },
         "showlegend": True,
         "hovermode": "closest",
         "height": 280,
@@ -148,7 +155,7 @@ class Scale:
 
     def bar(self, **settings: Any) -> dict[str, Any]:
         """An empty trace that carries the colour bar."""
-        ticks = {"tickvals": [float(self.forward(t)) for t in self.ticks], "ticktext": [f"{t:.6g}" for t in self.ticks]}
+        ticks = {"tickvals": [float(self.forward(t)) for t in self.ticks], "ticktext": [_short(t) for t in self.ticks]}
         marker = {
             "color": [0],
             "cmin": float(self.forward(self.low)),
@@ -188,6 +195,12 @@ def fit_scale(values: Floats, kind: str) -> Scale:
         centre = low * (high / low) ** 0.5
         low, high = centre / 2, centre * 2
     return Scale(low, high, np.log, np.exp, _SEQUENTIAL, _log_ticks(low, high))
+
+
+def _short(value: float) -> str:
+    if value == 0 or 0.01 <= abs(value) < 1e4:
+        return f"{value:.6g}"
+    return np.format_float_scientific(value, precision=5, trim="-", exp_digits=1)
 
 
 def _log_ticks(low: float, high: float) -> list[float]:

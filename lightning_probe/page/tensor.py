@@ -17,6 +17,7 @@ from lightning_probe.page.style import (
     axis,
     cells,
     figure,
+    flat_cells,
     label,
     line,
     log_axis,
@@ -42,7 +43,7 @@ def tensor_figures(timeline: Timeline, signal: str, name: str) -> tuple[str, dic
     figures = {
         "values": tensor.values(histograms),
         "magnitudes": tensor.magnitudes(histograms),
-        "units": tensor.units(tensor.thinned(run.units(signal, name, stage))),
+        "units": tensor.units(tensor.thinned(run.units(signal, name, stage)), signal == "activation"),
         "inactive": tensor.inactive(),
         "ratio": tensor.ratio(),
         "ranks": tensor.ranks(),
@@ -137,23 +138,29 @@ class _Tensor:
             data.append(line("non-finite", broken, level, ALARM, mode="markers", **marks))
         return _over_steps("<b>Magnitudes</b>: with outliers", data, _log_axis(data))
 
-    def units(self, units: pd.DataFrame) -> Figure | None:
-        """Each unit's largest magnitude, with the largest units at the top."""
+    def units(self, units: pd.DataFrame, mark_off: bool) -> Figure | None:
+        """Each unit's largest magnitude, largest at the top. ``mark_off`` greys those that a ReLU would switch off."""
         if units.empty:
             return None
         widths = units["max"].map(len)
         units = units[widths == widths.iloc[-1]]
-        peaks = np.fmax(np.abs(np.stack(units["min"])), np.abs(np.stack(units["max"]))).T.astype(np.float64)
+        least, greatest = (np.stack(units[end]).T.astype(np.float64) for end in ("min", "max"))
+        peaks = np.fmax(np.abs(least), np.abs(greatest))
         known = np.nan_to_num(peaks, posinf=0)
+        # Outputs that are never positive, such as log-probabilities, have no unit that is off.
+        off = (greatest <= 0) & (peaks > 0) & mark_off & (greatest > 0).any()
         latest = np.isfinite(peaks).any(axis=0).cumsum().argmax()
-        order = np.argsort(-known[:, latest], kind="stable")
+        order = np.lexsort((-known[:, latest], off[:, latest]))
         # Evenly spaced, so that a third of the rows is a third of the units, and those that ever stood out most.
         limit = self._timeline.detail.units
         shown = np.concatenate([order[spread(len(order), limit)], np.argsort(-known.max(axis=1))[: limit // 16]])
         order = order[np.isin(order, shown)]
         labels = [label(str(unit)) for unit in order]
         where = {"x": units["step"].to_numpy(), "y": labels}
-        data, colours, _ = cells(peaks[order], "log", where, "unit %{y}<br>step %{x:d}<br>largest magnitude %{z:.3~g}")
+        hover = "unit %{y}<br>step %{x:d}<br>largest magnitude %{z:.3~g}"
+        data, colours, _ = cells(peaks[order], "log", where, hover)
+        if off[order].any():
+            data += flat_cells("never above 0", np.where(off, peaks, np.nan)[order], "#b9bdc5", where, hover)
         count = f"{len(order)} of {len(peaks):,}" if len(order) < len(peaks) else len(peaks)
         yaxis = row_axis(labels, f"{count} units, by size", showgrid=False, showticklabels=len(order) <= 16)
         return _over_steps("<b>Units</b>: largest magnitude", data, yaxis, coloraxis=colours)
@@ -161,7 +168,7 @@ class _Tensor:
     def inactive(self) -> Figure | None:
         """The shares of zeros and of inactive units, if there ever were any."""
         shares = ("zeros", "zero_frac", BLUE), ("inactive units", "inactive_frac", ORANGE)
-        if not (self._column("zero_frac") > 0.001).any():
+        if not (np.fmax(self._column("zero_frac"), self._column("inactive_frac")) > 0.01).any():
             return None
         data = [self._line(*share) for share in shares if np.isfinite(self._column(share[1])).any()]
         return _over_steps("<b>Zeros</b>", data, axis(range=[-0.02, 1.02], tickformat=".0%"))

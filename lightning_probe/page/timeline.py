@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from lightning_probe.page import menu
 from lightning_probe.page.menu import ATTENTION
 from lightning_probe.page.style import Floats
-from lightning_probe.page.windows import Windows
+from lightning_probe.page.windows import Windows, thin_line
 from lightning_probe.store.run import Run
 from lightning_probe.store.sample import Finding
 
@@ -117,6 +117,22 @@ class Timeline:
             scores = np.fmax(scores, np.fmax.reduce(self.windows.oddness(self.grid(signal, "rms"), log=True), axis=1))
             scores[(self.grid(signal, "nonfinite") > 0).any(axis=1)] = np.inf
         return self.steps[self.windows.best(scores)]
+
+    @cached_property
+    def pulses(self) -> dict[str, tuple[NDArray[np.int64], Floats]]:
+        """Thinned steps and values of ``loss`` and ``grad_norm``, and of the marks ``skipped`` and ``nonfinite``."""
+        watched = self.stage == "train" and len(self.run.steps)
+        table = self.run.steps if watched else self.totals.filter(["step", "loss", "grad_norm", "skipped"])
+        table = table.reindex(columns=["step", "loss", "grad_norm", "skipped", "nonfinite"]).astype(np.float64)
+        # A loss scaler's overflow is routine, and no cause for alarm.
+        table["nonfinite"] -= table["skipped"]
+        pulses = {}
+        for column in table.columns[1:]:
+            values = table[column].to_numpy()
+            known = values > 0 if column in ("skipped", "nonfinite") else np.isfinite(values)
+            steps, values = table["step"].to_numpy(np.int64)[known], values[known]
+            pulses[column] = thin_line(steps, values, 2 * self.detail.columns, log=bool((values > 0).all()))
+        return pulses
 
     @cached_property
     def choices(self) -> list[int]:

@@ -71,8 +71,8 @@ function marks({ rows, steps }, view, { color, backgroundColor }) {
   const half = Math.max(0.5, rows?.length / 150); // Around a thin row, and not over it.
   if (row >= 0) shapes.push({ type: "rect", xref: "paper", x0: 0, x1: 1, y0: row - half, y1: row + half });
   return shapes.flatMap((shape) => [
-    { ...shape, layer: "between", opacity: 0.7, line: { color: backgroundColor, width: 1 } },
-    { ...shape, layer: "between", line: { color, width: 1, dash: "3px,3px" } },
+    { ...shape, opacity: 0.7, line: { color: backgroundColor, width: 1 } },
+    { ...shape, line: { color, width: 1, dash: "3px,3px" } },
   ]);
 }
 

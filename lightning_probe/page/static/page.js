@@ -71,7 +71,7 @@ function start(source) {
     const main = $("main");
     while (main.children.length > chosen.length) clear(main.lastElementChild), main.lastElementChild.remove();
     while (main.children.length < chosen.length) main.append($("#column").content.cloneNode(true));
-    const maps = Promise.all(chosen.map((run) => get("map", run, stage, signal, statistic))).then(shareColours);
+    const maps = Promise.all(chosen.map((run) => signal && get("map", run, stage, signal, statistic))).then(shareColours);
     await Promise.all(chosen.map(async (run, at) => {
       const column = main.children[at];
       const part = outlines[at].stages[stage];
@@ -108,7 +108,7 @@ function start(source) {
   async function showLayer(card, part, view) {
     const layer = part.layers.find(({ name }) => name === view.layer) ?? { tensors: [], pictures: [] };
     const wanted = view.tensor ?? view.signal;
-    const score = ([signal, name]) => (signal === wanted) + 2 * (name === view.name);
+    const score = ([signal, name]) => 2 * (signal === wanted) + (name === view.name);
     const [tensor] = [...layer.tensors].sort((a, b) => score(b) - score(a));
     $("h2", card).replaceChildren(shown(view.layer), make("small", {}, layer.type ?? "nothing recorded"));
     $(".tensors", card).replaceChildren(...layer.tensors.map((each) => {

@@ -1,0 +1,143 @@
+import base64
+import gzip
+import json
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from lightning_probe import Finding, load
+from lightning_probe.page import report
+from lightning_probe.page.assets import plotly_script
+from lightning_probe.page.report import write_report
+from lightning_probe.store.sample import Layer
+from tests.page.browser import click_cell, settled
+from tests.page.runs import write_tensors
+from tests.store.samples import write_run
+
+
+def pieces(path):
+    text = re.search(r'id="pieces">(.*?)</script>', path.read_text("utf-8"))[1]
+    return {tuple(key): json.loads(gzip.decompress(base64.b64decode(packed))) for key, packed in json.loads(text)}
+
+
+def open_report(page, log_dir, **options):
+    write_report([log_dir], log_dir / "report.html", **options)
+    page.goto((log_dir / "report.html").as_uri())
+    return settled(page)
+
+
+def labels(page, card):
+    return {text.strip() for text in page.locator(f"{card} .ytick text").all_text_contents()}
+
+
+def of_maps(page, what):
+    return settled(page).eval_on_selector_all(".map .js-plotly-plot", f"plots => plots.map(plot => {what})")
+
+
+def test_the_file_is_the_whole_interactive_page(page, tmp_path):
+    write_run(tmp_path / "a", extras=True)
+    write_run(tmp_path / "a", steps=[40], stage="val", first_step=None)
+    write_run(tmp_path / "b", steps=range(0, 3000, 1000), seed=1)
+    page.emulate_media(color_scheme="dark")
+    open_report(page, tmp_path)
+    assert page.locator("html.dark").count() == 1
+
+    click_cell(page, 70, "net.3")
+    page.wait_for_selector("h2:has-text('net.3')")
+    assert settled(page).text_content(".profile .gtitle") == "Depth profile at step 70"
+    titles = [title.split(":")[0] for title in page.locator(".figures .gtitle").all_text_contents()]
+    assert titles == ["Values", "Magnitudes", "Units", "Zeros"]
+
+    whole = of_maps(page, "plot.data[0].z")[0]
+    page.fill("#filter", r"t\.[14]")
+    assert of_maps(page, "plot.data[0].z") == [[whole[1], whole[4]]]
+    assert labels(page, ".profile") == {"net.1", "net.4"}
+    page.fill("#filter", "no such[")
+    assert settled(page).inner_text(".map") == "No layer matches the filter."
+    page.fill("#filter", "")
+
+    page.select_option("#other", "b")
+    left, right = of_maps(page, "[plot.layout.coloraxis, plot.layout.xaxis.range]")
+    assert left == right
+    assert of_maps(page, "plot.data[0].x.length") == [10, 3]
+
+    page.select_option("#signal", "attention")
+    assert settled(page).locator(".map").nth(1).inner_text() == "This run did not record that."
+    page.select_option("#other", "")
+    page.select_option("#stage", "val")
+    assert of_maps(page, "plot.data[0].x") == [[40]]
+    assert page.inner_text("#status") == ""
+
+
+def test_markup_in_names_shows_as_text(page, tmp_path):
+    names = ["<b>bold</b>", "<a href='x'>link</a><br>&amp;", "%{z} $x$ </script><img src=x>", "__proto__", "1", "0"]
+    run = "<i>run&lt;<!--"
+    values = np.arange(1.0, 9).reshape(2, 4)
+
+    def with_own_statistic(sample):
+        rows = replace(sample.rows, stats=sample.rows.stats | {names[2]: np.ones(len(names))})
+        structure = replace(sample.structure, layers=tuple(Layer(name, names[0]) for name in names))
+        return replace(sample, rows=rows, structure=structure)
+
+    tensors = {step: {("activation", name): values for name in names} for step in (0, 10)}
+    finding = Finding(names[0], names[1], 10, names[2], names[0])
+    write_tensors(tmp_path / run, tensors, findings=[finding], edit=with_own_statistic)
+    open_report(page, tmp_path)
+
+    assert page.title() == f"Probe: {run}"
+    assert page.inner_text("article h1").startswith(run)
+    assert page.text_content(".findings") == f"{names[0]}{names[1]}, step 10{names[2]}{names[0]}"
+    assert page.text_content("h2") == names[1] + names[0]
+    for card in ".map", ".profile":
+        assert labels(page, card) == set(names)
+    page.select_option("#statistic", names[2])
+    assert settled(page).text_content(".map .gtitle") == f"Activations: {names[2]}"
+    for name in names[2], "1":
+        click_cell(page, 0, name)
+        page.wait_for_function("name => document.querySelector('h2').firstChild.data === name", arg=name)
+        page.mouse.move(0, 0)
+        click_cell(settled(page), 10, name)
+        assert settled(page).text_content(".map .hovertext") == f"{name}\u00a0step 10{names[2]} 1"
+    assert page.locator("main img, main a, main i").count() == 0
+
+
+def test_a_notebook_shows_the_page_in_a_frame(page, tmp_path):
+    write_run(tmp_path, steps=[0, 5], blocks=1)
+    page.set_content(load(tmp_path).show()._repr_html_())
+    frame = settled(page.query_selector("iframe").content_frame())
+    assert frame.text_content(".profile .gtitle") == "Depth profile at step 5"
+
+
+@pytest.mark.parametrize("images", [False, True])
+def test_pictures_are_carried_only_on_request(tmp_path, images):
+    samples = write_run(tmp_path / "run", steps=[0, 10], blocks=1, extras=True)
+    write_report([tmp_path], tmp_path / "report.html", images=images)
+    carried = json.dumps(list(pieces(tmp_path / "report.html").values()))
+    assert {base64.b64encode(png).decode() in carried for png in samples[-1].images.values()} == {images}
+
+
+def test_detail_gives_way_to_the_size_limit_but_a_spike_and_every_tensor_stay(tmp_path, monkeypatch):
+    random = np.random.default_rng(0)
+    keys = [("activation", "a"), ("activation", "b")]
+    tensors = {step: {key: random.normal(size=(4, 8)) for key in keys} for step in range(200)}
+    tensors[137][keys[1]][0, 0] = 1e6
+    write_tensors(tmp_path / "run", tensors)
+    limit = len(plotly_script()) + 130_000
+    monkeypatch.setattr(report, "LIMIT", limit)
+    write_report([tmp_path], tmp_path / "report.html")
+    assert (tmp_path / "report.html").stat().st_size <= limit
+    found = pieces(tmp_path / "report.html")
+    steps = found["outline", "run"]["stages"]["train"]["steps"]
+    assert len(steps) < 100
+    assert max(found["map", "run", "train", "activation", "absmax"]["data"][0]["z"][1]) == 1e6
+    assert ("profile", "run", "train", 137) in found
+    assert all(("tensor", "run", "train", *key) in found for key in keys)
+
+
+def test_a_wrong_directory_leaves_an_earlier_report_alone(tmp_path):
+    (tmp_path / "report.html").write_text("earlier")
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        write_report([tmp_path / "missing"], tmp_path / "report.html")
+    assert (tmp_path / "report.html").read_text() == "earlier"
