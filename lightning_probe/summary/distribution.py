@@ -1,45 +1,44 @@
 """Quantiles and histograms of many tensors at once, from their subsets and their exact counts and extremes."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lightning_probe.store.sample import BULK_BINS, OCTAVES
-from lightning_probe.summary.summaries import Values
+from lightning_probe.summary.summaries import Values, marks_for
 from lightning_probe.summary.table import Table
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 
-_MARKS = np.array([np.finfo(np.float64).min, 0, np.finfo(np.float64).smallest_subnormal, np.inf])
+_LONG = 8192
 
 
 class Distributions:
     """Sorted subsets laid end to end. Attributes are columns, ``[rows, 1]``, to broadcast against several queries."""
 
-    def __init__(self, table: Table, subsets: Sequence[Values]) -> None:
-        self._finite, self._zeros = table["finite"][:, None], table["zeros"][:, None]
+    def __init__(self, table: Table, subsets: Sequence[Values], threads: int = 1) -> None:
+        self._finite, self._zeros, self._factor = (table[name][:, None] for name in ("finite", "zeros", "factor"))
         self._nonzero = self._finite - self._zeros
         self._min, self._max = (np.where(self._finite > 0, table[name][:, None], 0) for name in ("min", "max"))
-        ends = np.cumsum([len(subset) + 2 for subset in subsets])
-        self._starts = np.concatenate([[0], ends[:-1]])[:, None]
-        self._values = np.zeros(ends[-1])
-        self._rows, marks = [], []
-        for row, (subset, end, factor) in enumerate(zip(subsets, ends.tolist(), table["factor"].tolist(), strict=True)):
-            values = self._values[end - len(subset) - 2 : end - 2]
-            values[:] = np.sort(subset)
-            if factor != 1:
-                values *= factor
-            first, zero, positive, last = found = values.searchsorted(_MARKS).tolist()
-            if first == zero and positive == last:  # The subset has met no such value, but the extremes may be some.
-                values = self._values[end - len(subset) - 2 : end - len(subset)]
-                values[:] = self._min[row, 0], self._max[row, 0]
-                found = values.searchsorted(_MARKS).tolist()
-            self._rows.append(values)
-            marks.append(found)
-        self._first, zero, positive, last = np.array(marks).T[:, :, None]
+        spare = np.zeros(2, np.float32)
+        self._values = np.concatenate([part for subset in subsets for part in (subset, spare)])
+        starts = np.cumsum([0] + [len(subset) + 2 for subset in subsets])
+        self._starts = starts[:-1, None]
+        self._rows = [self._values[start : stop - 2] for start, stop in pairwise(starts.tolist())]
+        _sort(self._rows, threads)
+        marks = marks_for(self._values.dtype)
+        found = np.array([values.searchsorted(marks) for values in self._rows])
+        # Where the subset has met no finite non-zero value, the extremes may be some.
+        for row in np.flatnonzero((found[:, 0] == found[:, 1]) & (found[:, 2] == found[:, 3])):
+            values = self._rows[row] = self._values[starts[row] : starts[row] + 2]
+            values[:] = self._min[row, 0] / self._factor[row, 0], self._max[row, 0] / self._factor[row, 0]
+            found[row] = values.searchsorted(marks)
+        self._first, zero, positive, last = found.T[:, :, None]
         self._negative, self._gap = zero - self._first, positive - zero
         self._size = last - self._first - self._gap
         self._weight = np.maximum(self._nonzero, 1) / np.maximum(self._size, 1)
@@ -85,7 +84,7 @@ class Distributions:
     def _nonzero_at(self, position: NDArray[Any]) -> Floats:
         position = np.clip(position, 0, np.maximum(self._size - 1, 0)).astype(np.int64)
         index = self._starts + self._first + position + self._gap * ((position >= self._negative) & (self._size > 0))
-        return np.clip(self._values[index], self._min, self._max)
+        return np.clip(self._values[index] * self._factor, self._min, self._max)
 
     def _at_rank(self, rank: Floats) -> Floats:
         middle, negative = rank + 0.5, self._negative * self._weight
@@ -94,5 +93,25 @@ class Distributions:
 
     def _count_below(self, edges: Floats) -> Integers:
         """How many finite non-zero values of each subset lie below each of its edges."""
-        found = np.array([values.searchsorted(row) for values, row in zip(self._rows, edges, strict=True)])
-        return np.clip(found - self._first - self._gap * (edges > 0), 0, self._size)
+        # Searching in the subsets' own dtype saves a wider copy of them, and is the same with the edges rounded up.
+        edges = edges / self._factor
+        narrow = edges.astype(self._values.dtype)
+        np.nextafter(narrow, np.inf, out=narrow, where=narrow < edges)
+        found = np.array([values.searchsorted(row) for values, row in zip(self._rows, narrow, strict=True)])
+        return np.clip(found - self._first - self._gap * (narrow > 0), 0, self._size)
+
+
+def _sort(rows: Sequence[Values], threads: int) -> None:
+    """Sort each in place. NumPy lets other threads run meanwhile, which pays for long ones."""
+
+    def sort_each(some: Sequence[Values]) -> None:
+        for values in some:
+            values.sort()
+
+    long = [values for values in rows if len(values) >= _LONG]
+    threads = max(1, min(threads, len(long) // 8))
+    with ThreadPoolExecutor(threads) as pool:
+        others = pool.map(sort_each, [long[thread::threads] for thread in range(1, threads)])
+        sort_each(long[::threads])
+        list(others)
+    sort_each([values for values in rows if len(values) < _LONG])

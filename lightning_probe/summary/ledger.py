@@ -152,7 +152,7 @@ def _subsets(tensors: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
 
 def _read(rows: Sequence[tuple[Hashable, _Kind, Tally]], buffers: Sequence[NDArray[Any]]) -> Summaries:
     headers = np.zeros((len(rows), HEADER_BYTES // 8))
-    views = {4: headers.view(np.float32), 8: headers}
+    views: dict[int, NDArray[Any]] = {4: headers.view(np.float32), 8: headers}
     subsets, units = [], []
     for row, ((_, (device, _), tally), buffer) in enumerate(zip(rows, buffers, strict=True)):
         start = HEADER_BYTES // buffer.itemsize

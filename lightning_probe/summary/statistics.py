@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any, cast
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from lightning_probe.store.sample import BULK_BINS, OCTAVES, Key, Rows
@@ -15,7 +16,7 @@ from lightning_probe.summary.table import Table, mean_and_std
 
 QUANTILES = {"p01": 0.01, "p25": 0.25, "p50": 0.5, "p75": 0.75, "p99": 0.99}
 
-_VALUES_AT_ONCE = 1 << 20
+_VALUES_AT_ONCE = 1 << 21
 
 Columns = dict[str, NDArray[Any]]
 
@@ -34,7 +35,7 @@ def statistics(summaries: Summaries) -> Rows:
     batch = np.cumsum([len(subset) for subset in summaries.subsets]) // _VALUES_AT_ONCE
     with np.errstate(all="ignore"):
         for start, stop in pairwise([*np.flatnonzero(np.diff(batch, prepend=-1)), size]):
-            distributions = Distributions(table[start:stop], summaries.subsets[start:stop])
+            distributions = Distributions(table[start:stop], summaries.subsets[start:stop], torch.get_num_threads())
             quantiles[start:stop] = distributions.quantiles(list(QUANTILES.values()))
             bulk[start:stop], counts[start:stop], octaves[start:stop] = distributions.histograms()
         stats = _exact(table) | dict(zip(QUANTILES, quantiles.T.copy(), strict=True))

@@ -118,6 +118,13 @@ class Summaries:
         return Summaries(keys, dtypes, self.table[rows], subsets, [self.units[row] for row in rows])
 
 
+def marks_for(dtype: np.dtype[Any]) -> Values:
+    """Where, among sorted values, the finite negative ones start and stop, and then the finite positive ones."""
+    limits = np.finfo(dtype)
+    flushed = limits.smallest_subnormal == 0  # As under ``torch.set_flush_denormal``.
+    return np.array([limits.min, 0, limits.tiny if flushed else limits.smallest_subnormal, np.inf], dtype)
+
+
 def _sizes(table: Table) -> list[tuple[int, int, float]]:
     nonzero = table["finite"] - table["zeros"]
     return list(zip(table["count"].tolist(), nonzero.tolist(), table["factor"].tolist(), strict=True))
@@ -126,7 +133,8 @@ def _sizes(table: Table) -> list[tuple[int, int, float]]:
 def _ordered(subset: Values) -> Values:
     """The finite non-zero values, sorted."""
     values = np.sort(subset)
-    return values[np.isfinite(values) & (values != 0)]
+    first, zero, positive, last = values.searchsorted(marks_for(values.dtype)).tolist()
+    return values[first:last] if zero == positive else np.concatenate([values[first:zero], values[positive:last]])
 
 
 def _thin(ordered: Values) -> Values:

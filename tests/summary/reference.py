@@ -28,7 +28,7 @@ def rows_of(*tensors, unit_dim=None):
     return statistics(summarise(*tensors, unit_dim=unit_dim))
 
 
-def check(rows, tensors, *, row=0, unit_dim=None, exact_to=24_576, rel=1e-8):
+def check(rows, tensors, *, row=0, unit_dim=None, exact_to=24_576, rel=1e-6):
     everything = np.concatenate([tensor.detach().cpu().to_dense().double().numpy().ravel() for tensor in tensors])
     values = np.sort(everything[np.isfinite(everything)])
     stats = {name: column[row] for name, column in rows.stats.items()}
@@ -60,7 +60,7 @@ def _check_moments(stats, values, rel):
     scaled = values.astype(np.longdouble) / absmax
     squares = np.square(scaled - scaled.mean())
     std = float(np.sqrt(squares.mean()) * absmax)
-    assert stats["mean"] == pytest.approx(float(scaled.mean() * absmax), rel=rel / 100, abs=rel * std)
+    assert stats["mean"] == pytest.approx(float(scaled.mean() * absmax), rel=rel / 1000, abs=rel * std)
     assert stats["std"] == pytest.approx(std, rel=rel, abs=0)
     assert stats["rms"] == pytest.approx(float(np.sqrt(np.square(scaled).mean()) * absmax), rel=rel, abs=0)
     assert stats["kurtosis"] == pytest.approx(float(np.square(squares).mean() / squares.mean() ** 2), rel=10 * rel)

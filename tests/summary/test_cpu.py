@@ -92,12 +92,12 @@ def test_it_compiles_where_no_cache_can_be_written(monkeypatch, tmp_path):
     exec(compile(source, tmp_path / "module.py", "exec"), scope)
     with pytest.raises(RuntimeError, match="cannot cache"):
         numba.cfunc("void(int64)", cache=True)(scope["function"])
-    assert cpu._compile(scope["function"]).address
+    assert cpu._compile(scope["function"], numba.float32).address
 
 
 def test_a_second_start_loads_from_the_cache():
-    kernels.form_for(torch.device("cpu"))
-    kernel = cpu.start()
+    kernels.form_for(torch.device("cpu"), torch.float32)
+    kernel = cpu.start(torch.float32)
     assert (kernel._scan.cache_hits, kernel._fold.cache_hits) == (1, 1)
 
 
@@ -105,7 +105,7 @@ def _fail(*_):
     raise OSError("no compiler")
 
 
-@pytest.mark.parametrize("start", [_fail, lambda: _fail], ids=["at the start", "at a launch"])
+@pytest.mark.parametrize("start", [_fail, lambda wide: _fail], ids=["at the start", "at a launch"])
 def test_a_kernel_that_cannot_start_gives_way_with_one_notice(start, monkeypatch, caplog):
     monkeypatch.setattr(kernels, "_forms", {})
     monkeypatch.setattr(cpu, "start", start)

@@ -19,6 +19,12 @@ FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 LARGE = 40_000
 
 
+def numba_fold(jobs):
+    form = kernels.form_for(torch.device("cpu"), jobs[0].buffer.dtype)
+    assert form is not plain.fold
+    form(jobs)
+
+
 @pytest.fixture(params=["interpreted"] if INTERPRETED else ["plain", "numba", "plain on cuda", "triton on cuda"])
 def device(request, monkeypatch):
     """Where to put tensors. The form is called directly, so that it cannot give way unnoticed."""
@@ -28,8 +34,7 @@ def device(request, monkeypatch):
     if "plain" in request.param:
         form = plain.fold
     elif request.param == "numba":
-        form = kernels.form_for(device)
-        assert form is not plain.fold
+        form = numba_fold
     else:
         from lightning_probe.summary.kernels.cuda import fold as form
     monkeypatch.setattr(kernels, "fold", form)
@@ -56,6 +61,10 @@ AWKWARD = {
     "subnormal float16": lambda: (normal(3000) * 1e-6).half(),
     "masked bfloat16": lambda: with_values(normal(3000, dtype=torch.bfloat16), minus_inf=slice(0, None, 2), nan=5),
     "mostly zero": lambda: (normal(LARGE) - 3).relu(),
+    "a level that changes": lambda: torch.cat([normal(16), normal(3000) * 1e-3 + 1e3]),
+    "a scale that changes": lambda: torch.cat([normal(16) * 1e-20, normal(3000) * 1e20]),
+    "one step of float32 apart": lambda: 1 + (normal(3000) > 2) * 2.0**-23,
+    "subnormal float32": lambda: normal(3000) * 1e-43,
     "constant": lambda: torch.full((3000,), 0.1),
     "zeros of both signs": lambda: normal(100) * 0,
     "nothing finite": lambda: torch.tensor([math.nan, math.inf, -math.inf]),
@@ -80,6 +89,7 @@ def test_each_dtype_is_read_as_it_is(device, dtype):
 LAYOUTS = {
     "channels first": (lambda x: x, 1),
     "channels last": (lambda x: x.contiguous(memory_format=torch.channels_last), 1),
+    "small maps": (lambda x: x.view(-1, 20, 3, 3), 1),
     "last dimension": (lambda x: x.view(-1, 260), -1),
     "first dimension": (lambda x: x, 0),
     "transposed": (lambda x: x[:2].transpose(1, 3), -1),

@@ -57,8 +57,20 @@ def test_values_that_the_subset_misses_still_show(background):
     assert (rows.counts[0, 1], rows.counts[0, -2]) == (1, 1)
 
 
-def test_many_rows_of_all_sizes_keep_their_own_numbers():
-    tensors = [normal(size, 4, seed=row) * (row + 1) for row, size in enumerate([6000, 1, 6000, 30, 6000] * 16)]
+def test_zeros_are_told_apart_when_subnormals_are_flushed():
+    tensor = normal(1000).relu() - (normal(1000) < -1).float()
+    torch.set_flush_denormal(True)
+    try:
+        rows = rows_of(tensor)
+    finally:
+        torch.set_flush_denormal(False)
+    check(rows, [tensor])
+
+
+def test_many_rows_of_all_sizes_keep_their_own_numbers(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr("lightning_probe.summary.statistics._VALUES_AT_ONCE", 500_000)
+    tensors = [normal(size, 4, seed=row) * (row + 1) for row, size in enumerate([6000, 1, 6000, 30, 6000] * 10)]
     ledger = Ledger()
     for row, tensor in enumerate(tensors):
         ledger.add(row, tensor, -1)

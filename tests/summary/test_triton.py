@@ -82,4 +82,4 @@ def test_only_collect_waits_for_the_gpu():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(waits) == 1
-    assert kernels.form_for(tensors[0].device) is not kernels.plain.fold
+    assert kernels.form_for(tensors[0].device, torch.float32) is not kernels.plain.fold

@@ -34,11 +34,11 @@ class _Scratch(threading.local):
 
 
 class Kernel:
-    """The compiled fold. It holds no lock and leaves no trace on the tensors that it reads."""
+    """The fold, compiled for one precision. It holds no lock and leaves no trace on the tensors that it reads."""
 
-    def __init__(self) -> None:
-        self._scan, self._fold = _compile(cpu_code.scan), _compile(cpu_code.fold)
-        self._run = self._fold.ctypes
+    def __init__(self, precision: Any) -> None:
+        self._scan, self._fold = _compile(cpu_code.scan, precision), _compile(cpu_code.fold, precision)
+        self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._fold.address)
         self._first_bits = scramble(np.arange(SUBSET, dtype=np.int64), 0).astype(np.uint32)
         self._openmp = _openmp()
         self._addresses = self._first_bits.ctypes.data, self._scan.address, *self._openmp
@@ -49,8 +49,10 @@ class Kernel:
         fields: list[int] = []
         widest = 0
         for tensor, width, inner, buffer, subset, seen in jobs:
-            fields += tensor.data_ptr(), tensor.numel(), width, inner, buffer.data_ptr(), subset * buffer.itemsize, seen
-            widest = max(widest, width)
+            numel = tensor.numel()
+            columns = width if inner == 1 else cpu_code.columns_for(numel, width, inner)
+            fields += tensor.data_ptr(), numel, width, inner, columns, buffer.data_ptr(), subset * buffer.itemsize, seen
+            widest = max(widest, columns)
         threads = torch.get_num_threads() if self._openmp[0] else 1
         scratch = self._scratch.of_size(cpu_code.scratch_bytes(threads, widest))
         dtype = DTYPES[jobs[0].tensor.dtype]
@@ -58,16 +60,17 @@ class Kernel:
         self._run(plan.buffer_info()[0])
 
 
-def start() -> Kernel:
-    """The form, ready to run."""
-    return Kernel()
+def start(wide: torch.dtype) -> Kernel:
+    """The form for tensors whose values are kept as ``wide``."""
+    return Kernel(numba.float64 if wide is torch.float64 else numba.float32)
 
 
-def _compile(function: Callable[[int], None]) -> Any:
+def _compile(function: Callable[[Any], None], precision: Any) -> Any:
+    signature = numba.void(numba.types.CPointer(precision))
     try:
-        return numba.cfunc("void(int64)", cache=True, error_model="numpy")(function)
+        return numba.cfunc(signature, cache=True, error_model="numpy")(function)
     except (OSError, RuntimeError):  # There is nowhere to write the cache.
-        return numba.cfunc("void(int64)", error_model="numpy")(function)
+        return numba.cfunc(signature, error_model="numpy")(function)
 
 
 def _openmp() -> tuple[int, ...]:

@@ -15,8 +15,8 @@ _PROGRAMS = 512  # A few for each multiprocessor of a large GPU. Fixed, so that 
 _BATCH = 128
 
 
-def start() -> Callable[[Sequence[Fold]], None]:
-    """The form. Triton compiles each variant at its first launch, and caches it on disk."""
+def start(wide: torch.dtype) -> Callable[[Sequence[Fold]], None]:
+    """The form, for either precision. Triton compiles each variant at its first launch, and caches it on disk."""
     return fold
 
 
