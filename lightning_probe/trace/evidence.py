@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
-from lightning_probe.hooks.shards import local_part
+from lightning_probe.internals.torch import is_wrapper, plain
 
 NAMED = 3
 """How many ranks or parameters a finding lists."""
@@ -34,12 +35,17 @@ class Extent(NamedTuple):
 
 
 def extent_of(tensor: Tensor) -> Extent:
-    """Read a tensor of any dtype and layout. Waits for the device."""
-    values = local_part(tensor.detach())[0]
+    """Read a tensor of any dtype and layout. One that hides its values passes as finite. Waits for the device."""
     shape = () if tensor.is_nested else tuple(tensor.shape)
     dtype = str(tensor.dtype).removeprefix("torch.")
+    values = tensor.detach()
     if values.is_nested or values.layout != torch.strided:
         values = values.to_dense() if values.is_mkldnn else (values.coalesce() if values.is_sparse else values).values()
+    if isinstance(values, DTensor):
+        values = values.to_local()
+    if is_wrapper(values):
+        return Extent(shape, dtype, None, None)
+    values = plain(values)
     if values.is_complex():
         values = torch.view_as_real(values.resolve_conj())
     if values.numel() == 0 or values.is_meta or values.is_quantized:

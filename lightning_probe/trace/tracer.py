@@ -68,6 +68,9 @@ class Tracer:
             return None
         self._told, self._ruined = True, reading.ruinous
         outcome = self._rerun(also or {}) if reading.ruinous else Outcome(gap=_NOT_LOST)
+        if outcome.origin is None and not outcome.finite:
+            with self._failures.guard("look for a NaN in the batch and the weights"):
+                outcome = self._suspect(outcome, reading)
         own = Evidence(self._ranks.rank, gap=outcome.gap)
         with self._failures.guard("gather what is known about the NaN"):
             own = self._evidence(outcome, reading)
@@ -88,8 +91,6 @@ class Tracer:
         return rerun.run(agreed.batches, self._ranks)
 
     def _evidence(self, outcome: Outcome, reading: Reading) -> Evidence:
-        if outcome.origin is None and not outcome.finite:
-            outcome = self._suspect(outcome, reading)
         affected = {id(parameter) for parameter in reading.local_parameters}
         parameters = [self._names(name) for name, p in self._model.named_parameters() if id(p) in affected][::-1]
         bad_loss = not math.isfinite(reading.local_loss or 0)

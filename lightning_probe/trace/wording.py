@@ -1,5 +1,6 @@
 """Turning the evidence about the first NaN into a finding."""
 
+import math
 from typing import Any
 
 from lightning_probe.store.sample import Finding
@@ -28,13 +29,14 @@ _FIX_MASK = "Check the mask: a row that is masked everywhere, or a masked target
 _FIX_OVERFLOW = "Values have grown too large: lower the learning rate, clip gradients or normalise the inputs."
 _FIX_HALF = "The result does not fit float16: use bfloat16, or compute this part in float32."
 _FIX_OPERATOR = "Check that the inputs are in the operator's domain, and that no constant in the line is non-finite."
+_FIX_LOSS = "Look for a mean over no elements or over only ignored targets, or a term that carries no gradient."
 _FIX_UNKNOWN = "Look at the layers' nonfinite counts at the next sample, or run this step under torch's detect_anomaly."
 _LARGE = 1e15
 
 
 def describe(evidence: Evidence, reading: Reading, step: int, ranks: int) -> Finding:
     """The finding for what all ``ranks`` together know about ``step``."""
-    origin = evidence.origin
+    origin, norm = evidence.origin, reading.pulse.grad_norm
     gap = evidence.gap or "the ranks did not reach the same collectives when the batch was run again"
     # Ranks share their gradients, so only a loss that is not everyone's tells them apart.
     rank_is_known = origin is not None or ranks == 1 or 0 < evidence.loss_rank_count < ranks
@@ -44,6 +46,10 @@ def describe(evidence: Evidence, reading: Reading, step: int, ranks: int) -> Fin
         "parameters": list(evidence.parameters),
         "rank": evidence.rank if rank_is_known else None,
     }
+    if origin is None and evidence.loss_ranks and norm is not None and math.isfinite(norm):
+        # A non-finite output of a layer would have spoilt that layer's gradients on the way back.
+        message = f"{_symptoms(evidence, reading, ranks)} So it arose in the loss, or in a term without a gradient."
+        return Finding("nonfinite", "", step, message, _FIX_LOSS, details | {"origin": "loss"})
     if origin is None:
         # Backward carries a NaN towards the input, so with a finite loss it began near the last parameter it reached.
         name = evidence.parameters[0].rpartition(".")[0] if evidence.parameters and not evidence.loss_ranks else ""
@@ -137,7 +143,7 @@ def _kinds(extent: Extent) -> str:
 def _range(extent: Extent) -> str:
     tensor = f"{extent.dtype}{list(extent.shape)}"
     if extent.low is None:
-        return f"{tensor}, {'empty' if extent.finite else 'all ' + _kinds(extent)}"
+        return tensor if extent.finite else f"{tensor}, all {_kinds(extent)}"
     return f"{tensor} from {extent.low:.4g} to {extent.high:.4g}" + ("" if extent.finite else f" with {_kinds(extent)}")
 
 

@@ -13,8 +13,11 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from lightning_probe import load
+from lightning_probe.failures import Failures
+from lightning_probe.summary.ranks import Ranks
 from lightning_probe.trace import window
-from lightning_probe.trace.watch import STUCK_AFTER_SKIPS
+from lightning_probe.trace.tracer import Tracer
+from lightning_probe.trace.watch import STUCK_AFTER_SKIPS, Watch
 from tests.trace.runs import (
     BAD,
     Net,
@@ -284,14 +287,40 @@ def test_bfloat16_autocast_is_traced():
     assert finding.details["inputs"][0]["dtype"] == "bfloat16"
 
 
-def test_a_harmless_nan_loss_does_not_use_up_the_trace():
-    class NanConstant(Net):
-        def loss(self, batch):
-            return super().loss(batch) + (math.nan if self.global_step in (1, 2) else 0)
+def test_a_nan_loss_with_finite_gradients_is_put_down_to_the_loss():
+    def unlabelled():
+        data = batches()
+        data[BAD]["y"].fill_(-100)
+        return data
 
-    harmless, ruinous = findings_of(partial(NanConstant, negative_log))
-    assert (harmless.step, harmless.details["origin"], harmless.details["parameters"]) == (1, "unknown", [])
-    assert located(ruinous) == (BAD, "block.1", "forward", "aten.log")
+    finding = finding_of(Net, unlabelled)
+    assert (finding.step, finding.details["origin"], finding.details["ruinous"]) == (BAD, "loss", False)
+    assert "ignored targets" in finding.fix
+
+
+def test_a_harmless_nan_does_not_use_up_the_one_rerun():
+    layer, x = nn.Linear(1, 1), torch.ones(1)
+    watch, tracer = Watch(Ranks(), Failures()), Tracer(layer, str, Ranks(), Failures())
+    told = []
+    for step, loss_of in enumerate([lambda: layer(x) + math.nan] * 2 + [lambda: layer(x) / 0] * 2):
+        tracer.note_batch(x, loss_of)
+        watch.note_loss(loss := loss_of())
+        loss.backward()
+        watch.note_gradients(0, list(layer.parameters()), None, False)
+        if finding := tracer.explain(step, watch.read(step)):
+            told.append((step, finding.details.get("operator")))
+        tracer.end_step()
+    assert told == [(0, None), (2, "aten.div")]
+
+
+def test_a_batch_may_hold_anything():
+    class Collector(Net):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            jagged = torch.nested.nested_tensor([torch.ones(2)], layout=torch.jagged)
+            odd = [torch.ones(2).to(dtype) for dtype in (torch.bool, torch.uint16, torch.float8_e5m2, torch.cfloat)]
+            return batch | {"more": [jagged, torch.eye(2).to_sparse_csr(), odd, "text", list(range(10_000))]}
+
+    assert located(finding_of(partial(Collector, negative_log))) == (BAD, "block.1", "forward", "aten.log")
 
 
 def test_manual_optimisation_gets_the_step_and_the_first_parameters():
