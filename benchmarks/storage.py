@@ -4,15 +4,17 @@ python benchmarks/storage.py [--samples 2000]
 """
 
 import argparse
-import statistics
+import os
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from lightning.pytorch import seed_everything
 from sklearn.datasets import load_sample_image
@@ -35,10 +37,20 @@ def megabytes(directory: Path, pattern: str = "*") -> float:
     return sum(file.stat().st_size for file in directory.rglob(pattern) if file.is_file()) / 1e6
 
 
-def seconds(action: Callable[[], object]) -> float:
-    start = time.perf_counter()
+def seconds(action: Callable[[], object]) -> np.ndarray:
+    """Time on the clock, and on the processor (child processes included), which a busy machine disturbs less."""
+
+    def now() -> np.ndarray:
+        times = os.times()
+        return np.array([time.perf_counter(), time.process_time() + times.children_user + times.children_system])
+
+    start = now()
     action()
-    return time.perf_counter() - start
+    return now() - start
+
+
+def shown(times: np.ndarray) -> str:
+    return f"{1e3 * times[0]:,.0f} ms ({1e3 * times[1]:,.0f} ms CPU)"
 
 
 def picture_costs(root: Path, rounds: int = 12) -> tuple[list[Row], dict[tuple[str, str], bytes]]:
@@ -58,10 +70,10 @@ def picture_costs(root: Path, rounds: int = 12) -> tuple[list[Row], dict[tuple[s
     added = []
     for turn in range(rounds + 1):
         drawn, plain = root / f"drawn{turn}", root / f"plain{turn}"
-        added.append(seconds(lambda: step(drawn, True)) - seconds(lambda: step(plain, False)))  # noqa: B023
+        added.append(seconds(partial(step, drawn, True)) - seconds(partial(step, plain, False)))
     stored = load(drawn).images()
     rows = [
-        ("Time that pictures add to a step of ResNet-18", f"{1e3 * statistics.median(added[1:]):.0f} ms", "150 ms"),
+        ("Time that pictures add to a step of ResNet-18", shown(np.median(added[1:], axis=0)), "150 ms"),
         ("Bytes that they add, in both logs", f"{1e3 * (megabytes(drawn) - megabytes(plain)):.0f} KB", "500 KB"),
     ]
     return rows, {(row.kind, row.name): row.png for row in stored.itertuples()}
@@ -69,10 +81,11 @@ def picture_costs(root: Path, rounds: int = 12) -> tuple[list[Row], dict[tuple[s
 
 def real_sample(log_dir: Path) -> Sample:
     """A sample of 1,000 tensors, of which 200 are activations 768 units wide."""
-    blocks = [module for _ in range(100) for module in (nn.Linear(768, 768), nn.ReLU())]
-    for linear in blocks[::2]:
+    model, samples = nn.Sequential(), []
+    for _ in range(100):
+        linear = nn.Linear(768, 768)
         nn.init.kaiming_normal_(linear.weight)
-    model, samples = nn.Sequential(*blocks), []
+        model.extend([linear, nn.ReLU()])
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
 
     def keep(recent: list[Sample]) -> list[object]:
@@ -89,6 +102,12 @@ def long_run(log_dir: Path, sample: Sample, pictures: dict[tuple[str, str], byte
     """Write one sample again and again. The files are not compressed, so its values do not affect their size."""
     events = SummaryWriter(str(log_dir))
     store, board = RunWriter(str(log_dir / "probe"), 0), Board(events, "probe", MAX_CARDS)
+
+    def write(current: Sample) -> None:
+        store.write_sample(current)
+        board.write_sample(current)
+        board.flush()
+
     last_drawn, times = None, []
     for step in range(count * EVERY_N_STEPS):
         store.write_pulse(Pulse(step, 1.0, 1.0))
@@ -96,22 +115,18 @@ def long_run(log_dir: Path, sample: Sample, pictures: dict[tuple[str, str], byte
             if images_due(step, last_drawn, None):
                 last_drawn = step
             current = replace(sample, step=step, images=pictures if last_drawn == step else {})
-            start = time.perf_counter()
-            store.write_sample(current)
-            board.write_sample(current)
-            board.flush()
-            times.append(time.perf_counter() - start)
+            times.append(seconds(partial(write, current)))
     store.close()
     events.close()
     tenth = max(1, count // 10)
-    early, late = (1e3 * statistics.mean(part) for part in (times[:tenth], times[-tenth:]))
     parts = {"statistics": "stats-*", "histograms": "histograms-*", "per-unit figures": "units-*"}
     parts |= {"pictures": "images-*", "TensorBoard events": "events.*"}
     title = f"Log of {len(sample.rows.keys):,} tensors, {count:,} samples, {count * EVERY_N_STEPS:,} steps"
     return [
         (title, f"{megabytes(log_dir):.0f} MB", "1,000 MB"),
         *((f"... of which {part}", f"{megabytes(log_dir, pattern):.0f} MB", "") for part, pattern in parts.items()),
-        ("Writing a sample to both logs, first and last tenth of the run", f"{early:.1f} ms, {late:.1f} ms", ""),
+        ("Writing a sample to both logs, first tenth of the run", shown(np.mean(times[:tenth], axis=0)), ""),
+        ("... last tenth", shown(np.mean(times[-tenth:], axis=0)), ""),
     ]
 
 
@@ -121,20 +136,22 @@ def reading(log_dir: Path, short_run: Path) -> list[Row]:
     def timed(statement: str) -> str:
         script = (
             f"import time; from lightning_probe import load; path = {str(log_dir)!r}\n"
-            f"start = time.perf_counter(); {statement}; print(time.perf_counter() - start)"
+            "start = time.perf_counter(), time.process_time()\n"
+            f"{statement}; print(time.perf_counter() - start[0], time.process_time() - start[1])"
         )
-        return f"{min(float(subprocess.check_output([sys.executable, '-c', script])) for _ in range(3)):.2f} s"
+        outputs = [subprocess.check_output([sys.executable, "-c", script]).split() for _ in range(3)]
+        return shown(np.array(outputs, float).min(axis=0))
 
-    def summary(directory: Path) -> float:
+    def summary(directory: Path) -> str:
         command = [sys.executable, "-m", "lightning_probe", "summary", str(directory)]
-        return min(seconds(lambda: subprocess.check_output(command)) for _ in range(3))
+        return shown(np.min([seconds(partial(subprocess.check_output, command)) for _ in range(3)], axis=0))
 
     return [
-        ("`load(...).stats` of that log", timed("load(path).stats"), "2 s"),
+        ("`load(...).stats` of that log", timed("load(path).stats"), "2,000 ms"),
         ("`load(...).matrix(...)`", timed("load(path).matrix('activation', 'rms')"), ""),
         ("`load(...).histograms(...)` of one tensor", timed("load(path).histograms('activation', '0')"), ""),
-        ("`lightning-probe summary` of that log", f"{summary(log_dir):.2f} s", ""),
-        ("`lightning-probe summary` of one sample", f"{summary(short_run):.2f} s", "about 1 s"),
+        ("`lightning-probe summary` of that log", summary(log_dir), ""),
+        ("`lightning-probe summary` of one sample", summary(short_run), "about 1,000 ms"),
     ]
 
 

@@ -18,7 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     with warnings.catch_warnings():
         warnings.simplefilter("default", ProbeWarning)
-        warnings.showwarning = lambda message, *_: _tell("warning", message)  # type: ignore[assignment]
+        warnings.showwarning = lambda message, *_: _tell("warning", message)
         try:
             status: int = options.run(options)
             sys.stdout.flush()

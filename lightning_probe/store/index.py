@@ -20,7 +20,7 @@ class _Labels:
     def equal(self, value: str) -> NDArray[np.bool_]:
         return self.codes == (self.values.index(value) if value in self.values else -1)
 
-    def present(self, rows: NDArray[np.bool_]) -> list[int]:
+    def present(self, rows: NDArray[np.bool_] | NDArray[np.intp]) -> list[int]:
         return np.flatnonzero(np.bincount(self.codes[rows])).tolist()
 
 
@@ -29,6 +29,7 @@ class StatsIndex:
 
     def __init__(self, table: pa.Table, structure: Structure) -> None:
         self._table = table
+        self._selections: dict[tuple[str, str], NDArray[np.intp]] = {}
         self._position = forward_order(structure)
         self._steps = table["step"].to_numpy()
         self._stages, self._signals, self._names = (_Labels(table[label]) for label in ("stage", "signal", "name"))
@@ -56,21 +57,18 @@ class StatsIndex:
 
     def rows(self, signal: str, name: str, stage: str) -> pa.Table:
         """One tensor's rows."""
-        # There is at most one in each batch. Slicing them out is ten times as fast as filtering every column.
-        rows = np.flatnonzero(self._select(signal, stage) & self._names.equal(name))
-        batches = self._table.to_batches()
-        starts = np.cumsum([0, *map(len, batches)])
-        holders = np.searchsorted(starts, rows, side="right") - 1
-        slices = [batches[at].slice(offset, 1) for at, offset in zip(holders, rows - starts[holders], strict=True)]
-        return pa.Table.from_batches(slices, self._table.schema).combine_chunks()
+        rows = self._select(signal, stage)
+        return self._table.take(rows[self._names.equal(name)[rows]])
 
     def sample(self, step: int, stage: str) -> pa.Table:
         """One sample's rows."""
         rows = np.flatnonzero((self._steps == step) & self._stages.equal(stage))
         return self._table.slice(rows[0] if len(rows) else 0, len(rows))
 
-    def _select(self, signal: str, stage: str) -> NDArray[np.bool_]:
-        return self._signals.equal(signal) & self._stages.equal(stage)
+    def _select(self, signal: str, stage: str) -> NDArray[np.intp]:
+        if (signal, stage) not in self._selections:
+            self._selections[signal, stage] = np.flatnonzero(self._signals.equal(signal) & self._stages.equal(stage))
+        return self._selections[signal, stage]
 
-    def _ordered(self, signal: str, rows: NDArray[np.bool_]) -> list[int]:
+    def _ordered(self, signal: str, rows: NDArray[np.intp]) -> list[int]:
         return sorted(self._names.present(rows), key=lambda code: self._position(signal, self._names.values[code]))

@@ -59,7 +59,8 @@ class Snapshot:
             batches = self._rows(name) if name in ("steps", "findings") else self._samples(name)
             parts = [pa.Table.from_batches(list(alike)) for _, alike in groupby(batches, lambda batch: batch.schema)]
             parts = parts or [pa.Table.from_batches([], pa.schema(COLUMNS[name]))]
-            self._tables[name] = pa.concat_tables(parts, promote_options="permissive")
+            # One copy now, since Arrow's cost for each chunk would be most of every later selection.
+            self._tables[name] = pa.concat_tables(parts, promote_options="permissive").combine_chunks()
         return self._tables[name]
 
     def _rows(self, table: str) -> list[pa.RecordBatch]:
