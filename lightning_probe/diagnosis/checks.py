@@ -9,7 +9,7 @@ from lightning_probe.diagnosis.suspicion import Suspicion
 
 
 class Check(NamedTuple):
-    """``look`` judges the latest sample. One that needs a ``clean`` sample passes over steps that the scaler skipped."""
+    """``look`` judges the latest sample. With ``clean``, it passes over steps that the scaler skipped."""
 
     kind: str
     look: Callable[[History], Suspicion | None]

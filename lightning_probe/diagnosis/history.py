@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_probe.diagnosis.view import View
+from lightning_probe.diagnosis.strides import JOLT_RATIO, Stride, fastest_ratios, leap, long_stride
+from lightning_probe.diagnosis.view import View, largest
 
 RECTIFIERS = frozenset({"ReLU", "ReLU6"})
-# Weights that start at or near zero are measured against the scale that most initialisations give.
-USUAL_WEIGHT = 0.02
 
 
 @dataclass
@@ -31,6 +30,8 @@ class History:
     """The latest sample as ``now``, the one ``before`` it, and running figures.
 
     Attributes:
+        stride: The latest step, if it was large.
+        jolt: A huge step from which the loss has not recovered. The weights that it leaves make later ones look small.
         silences: For each output with units that are off, how many values in a row each unit has been off for.
     """
 
@@ -38,6 +39,8 @@ class History:
         self.now = first
         self.before: View | None = None
         self.baseline = baseline
+        self.stride: Stride | None = None
+        self.jolt: Stride | None = None
         self.silences: dict[str, NDArray[np.uint16]] = {}
         self._note()
 
@@ -45,6 +48,17 @@ class History:
         """Move on to the next sample."""
         self.before, self.now = self.now, view
         self._note()
+
+    @property
+    def has_learned(self) -> bool:
+        """Whether the loss is now under half of what it was at first."""
+        return self.now.loss < self.baseline.first_loss - abs(self.baseline.first_loss) / 2
+
+    @property
+    def loss_trend(self) -> str:
+        """A closing sentence about the loss, if it is known."""
+        first, last = self.baseline.first_loss, self.now.loss
+        return "" if math.isnan(first + last) else f" The loss began at {first:.3g} and is now {last:.3g}."
 
     def _note(self) -> None:
         now, baseline = self.now, self.baseline
@@ -61,8 +75,18 @@ class History:
                 baseline.first_logits[name] = largest(heads.max_logit)
         for optimizer, ratio in fastest_ratios(now).items():
             baseline.peak_ratios[optimizer] = max(ratio, baseline.peak_ratios.get(optimizer, 0.0))
+        self._note_jolt()
         self._note_training()
         self._note_silences()
+
+    def _note_jolt(self) -> None:
+        self.stride = long_stride(self.now)
+        if self.has_learned:
+            self.jolt = None
+        if self.jolt is None and self.stride and self.stride.ratio > JOLT_RATIO:
+            self.jolt = self.stride
+        elif self.jolt is None and self.before:
+            self.jolt = leap(self.before, self.now)
 
     def _note_training(self) -> None:
         trained = self.baseline.trained
@@ -100,19 +124,3 @@ class History:
                 )
                 silences[name] = (np.minimum(so_far, 30_000) + np.uint16(min(counts[row] // off.size, 30_000))) * off
         self.silences = silences
-
-
-def largest(values: NDArray[np.float64]) -> float:
-    """The largest value that is not NaN, or NaN if there is none."""
-    return float(np.fmax.reduce(values, initial=np.nan))
-
-
-def fastest_ratios(view: View) -> dict[int, float]:
-    """For each optimizer that stepped, the update-to-weight ratio of its fastest matrix."""
-    updates = view.matrices("update")
-    fastest: dict[int, float] = {}
-    for name, ratio in zip(updates.names, updates["ratio"].tolist(), strict=True):
-        optimizer = view.parameters[name].optimizer
-        if optimizer is not None and ratio >= fastest.get(optimizer, 0.0):
-            fastest[optimizer] = ratio
-    return fastest

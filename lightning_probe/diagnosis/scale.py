@@ -5,14 +5,15 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_probe.diagnosis.history import History, largest
+from lightning_probe.diagnosis.history import History
 from lightning_probe.diagnosis.suspicion import Suspicion, listed
-from lightning_probe.diagnosis.view import View
+from lightning_probe.diagnosis.view import View, largest
 
 DEPTH_GROWTH = 100.0
 LARGE_LOSS = 100.0
 TIME_GROWTH = 100.0
 LOSS_GROWTH = 10.0
+GROWTH_WITHOUT_LOSS = 1e4
 GRADIENT_DECAY = 1e-4
 GRADIENT_GROWTH = 1e4
 GRADIENT_COLLAPSE = 1e-6
@@ -27,21 +28,20 @@ def activations_explode_with_depth(history: History) -> Suspicion | None:
     """
     now = history.now
     outputs = now["activation"]
-    if history.before or now.sample.step or not outputs or not abs(now.loss) > LARGE_LOSS:
+    if now.sample.step or not outputs or abs(now.loss) <= LARGE_LOSS:
         return None
     sizes = outputs["p75"]
     start, peak = float(np.fmax(sizes[0], 1.0)), largest(sizes)
-    if not peak > DEPTH_GROWTH * start:
+    if not np.fmin(peak, outputs["rms"][-1]) > _growth_needed(now, DEPTH_GROWTH) * start:
         return None
     name = outputs.names[int(np.argmax(sizes > math.sqrt(DEPTH_GROWTH) * start))]
     return Suspicion(
         name,
         f"Activations grow with depth, from about {sizes[0]:.2g} at {outputs.names[0]} to {peak:.2g} at "
-        f"{outputs.names[int(np.nanargmax(sizes))]}, and the loss starts at {now.loss:.3g}. The growth shows first at "
-        f"{name}.",
+        f"{outputs.names[int(np.nanargmax(sizes))]}. The growth shows first at {name}.",
         "Start with smaller weights (Kaiming or Xavier initialisation), scale residual branches down, or add "
         "normalisation layers.",
-        {"growth": peak / start, "loss": now.loss},
+        {"growth": peak / start},
         certain=True,
     )
 
@@ -50,19 +50,18 @@ def activations_explode_with_time(history: History) -> Suspicion | None:
     """Outputs and a loss that are both far larger than at the start."""
     now, baseline = history.now, history.baseline
     outputs = now["activation"]
-    if not abs(now.loss) > LOSS_GROWTH * np.fmax(abs(baseline.first_loss), 1.0):
+    if abs(now.loss) <= LOSS_GROWTH * np.fmax(abs(baseline.first_loss), 1.0):
         return None
-    sizes, limit = outputs["p75"], TIME_GROWTH * np.fmax(baseline.first_activation, 1.0)
+    sizes, limit = outputs["p75"], _growth_needed(now, TIME_GROWTH) * np.fmax(baseline.first_activation, 1.0)
     if not largest(sizes) > limit:
         return None
     row = int(np.argmax(sizes > limit))
     return Suspicion(
         outputs.names[row],
         f"The outputs of {outputs.names[row]} have grown to about {sizes[row]:.2g}, where no layer exceeded "
-        f"{baseline.first_activation:.2g} at first, and the loss has gone from {baseline.first_loss:.3g} to "
-        f"{now.loss:.3g}.",
+        f"{baseline.first_activation:.2g} at first.{history.loss_trend}",
         "Lower the learning rate, clip gradients, and check the sign of the loss and that gradients are zeroed.",
-        {"size": sizes[row], "loss": now.loss},
+        {"size": sizes[row]},
     )
 
 
@@ -130,18 +129,21 @@ def gradient_is_zero(history: History) -> Suspicion | None:
     # No gradient anywhere is what a satisfied margin loss gives.
     if not norms.any() and not history.now.loss >= history.baseline.first_loss / 2 > 0:
         return None
-    cut = [
-        name for name, norm in zip(names, np.maximum.accumulate(norms), strict=True) if norm <= CUT_OFF * norms.max()
-    ]
+    cut = names[: np.count_nonzero(np.maximum.accumulate(norms) <= CUT_OFF * norms.max())]
     if not cut:
         return None
     return Suspicion(
         cut[-1],
         f"The gradient that comes back to {listed(cut)} is zero or as good as zero.",
-        f"Look after {cut[-1]} for round(), sign(), a clamp, a product with zero, a tanh or sigmoid with huge inputs, or "
-        "several layers in a row that start at zero.",
+        f"Look after {cut[-1]} for round(), sign(), a clamp, a product with zero, a tanh or sigmoid with huge inputs, "
+        "or several layers in a row that start at zero.",
         affected=cut,
     )
+
+
+def _growth_needed(view: View, with_loss: float) -> float:
+    """Without the watch there is no loss to tell harm from a regression that is reaching large targets."""
+    return GROWTH_WITHOUT_LOSS if math.isnan(view.loss) else with_loss
 
 
 def _gradient_profile(view: View) -> tuple[list[str], NDArray[np.float64]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from os.path import commonprefix
+from itertools import takewhile
 
 from lightning_probe.store.sample import Finding
 
@@ -42,6 +42,7 @@ def likewise(names: Sequence[str]) -> str:
 
 def home(parameters: Sequence[str], among: Iterable[str]) -> str:
     """The module that holds just these parameters of those in ``among``, or else the first one's own."""
-    shared = ".".join(commonprefix([name.split(".") for name in parameters]))
+    levels = zip(*(name.split(".") for name in parameters), strict=False)
+    shared = ".".join(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, levels))
     inside = {name for name in among if f"{name}.".startswith(f"{shared}." if shared else "")}
     return shared if inside <= set(parameters) else parameters[0].rpartition(".")[0] or parameters[0]

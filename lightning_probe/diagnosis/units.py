@@ -4,9 +4,9 @@ import re
 
 import numpy as np
 
-from lightning_probe.diagnosis.history import RECTIFIERS, History, largest
+from lightning_probe.diagnosis.history import RECTIFIERS, History
 from lightning_probe.diagnosis.suspicion import Suspicion, likewise
-from lightning_probe.diagnosis.view import View
+from lightning_probe.diagnosis.view import View, largest
 
 DEAD_SHARE = 0.8
 DEAD_VALUES = 64
@@ -66,7 +66,7 @@ def saturated(history: History) -> Suspicion | None:
         name,
         f"The outputs of {name} ({squashed.layers[flat[0]].type}) are stuck at its ends: its mean slope is {slope:.1%} "
         f"of its steepest, so little gradient gets through.{likewise(others)}",
-        "Scale the inputs to about unit variance, start the layer before it with smaller weights, or normalise before it.",
+        "Scale the inputs to about unit variance, start the layer before it with smaller weights, or normalise.",
         {"slope": slope},
         [name, *others],
     )
@@ -106,10 +106,10 @@ def collapsed(history: History) -> Suspicion | None:
         name,
         f"From {name} on, the output no longer depends on the input: over a batch, its units move by {share:.2g} of "
         "their size.",
-        "This is the first watched layer, so check that the examples in a batch differ and that their scale is sensible."
+        "This is the first watched layer, so check that the examples in a batch differ, and their scale."
         if at_input
-        else "Check what this layer is given and that its weights have not shrunk to zero. If a constant satisfies the "
-        "loss, add a stop-gradient, negative pairs or a variance term.",
+        else "Check what this layer is given and that its weights have not shrunk to zero. If a constant satisfies "
+        "the loss, add a stop-gradient, negative pairs or a variance term.",
         {"range": share},
         [name for name, _ in constant],
     )
@@ -137,7 +137,7 @@ def attention_collapse(history: History) -> Suspicion | None:
         name,
         f"The attention logits of {name} reach {logit:.3g}, and {sharp_heads} of its {all_heads} heads put nearly all "
         f"their weight on one position.{likewise(others)}",
-        "Normalise queries and keys, check the scaling by 1/sqrt(head size), or lower the learning rate and add warm-up.",
+        "Normalise queries and keys, check the scaling by 1/sqrt(head size), or lower the learning rate.",
         {"max_logit": logit, "sharp_heads": sharp_heads},
         list(found),
     )

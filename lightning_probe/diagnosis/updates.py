@@ -1,43 +1,27 @@
 """Checks on the size of the optimizer's steps."""
 
-from collections import defaultdict
-from statistics import median_low
+from lightning_probe.diagnosis.history import History
+from lightning_probe.diagnosis.strides import fastest_ratios, owner
+from lightning_probe.diagnosis.suspicion import Suspicion
+from lightning_probe.diagnosis.view import Table, View, largest
 
-import numpy as np
-
-from lightning_probe.diagnosis.history import USUAL_WEIGHT, History, fastest_ratios, largest
-from lightning_probe.diagnosis.suspicion import Suspicion, home
-from lightning_probe.diagnosis.view import Table, View
-
-LARGE_RATIO = 0.2
-WRECKING_RATIO = 2.0
 SMALL_RATIO = 1e-6
 
 
 def update_too_large(history: History) -> Suspicion | None:
-    """A learning rate at which one step rewrites much of the typical matrix."""
-    now = history.now
-    updates = now.matrices("update")
-    sizes = updates["rms"]
-    ratios = np.fmin(updates["ratio"], sizes / USUAL_WEIGHT)
-    if not largest(ratios) > LARGE_RATIO:
+    """Steps that rewrite much of the typical matrix, to no gain. LBFGS takes such steps, and its loss falls."""
+    stride = history.jolt or history.stride
+    if stride is None or history.has_learned:
         return None
-    groups = defaultdict(list)
-    for name, lr, ratio in zip(updates.names, np.nan_to_num(updates["lr"]).tolist(), ratios.tolist(), strict=True):
-        groups[now.parameters[name].optimizer, lr].append((ratio, name))
-    ratio, lr, names = max(
-        (median_low(ratio for ratio, _ in group), lr, [name for _, name in group]) for (_, lr), group in groups.items()
-    )
-    if not ratio > LARGE_RATIO:
-        return None
+    when = f"Step {stride.step}" if stride.since == stride.step else f"Steps {stride.since} to {stride.step}"
     return Suspicion(
-        _owner(names, updates),
-        f"Step {now.sample.step} changed the typical weight matrix by {ratio:.2g} times its own size{_at(lr)}. A healthy "
-        "step is about 0.001.",
-        "Lower the learning rate tenfold or more, or add warm-up. With SGD, also check the scale of the inputs and that "
-        "the loss is a mean, not a sum.",
-        {"ratio": ratio, "lr": lr},
-        names,
+        stride.owner,
+        f"{when} changed the typical weight matrix by {stride.ratio:.3g} times its own size{_at(stride.lr)}. A "
+        f"healthy step is about 0.001.{history.loss_trend}",
+        "Lower the learning rate tenfold or more, or add warm-up. With SGD, also check the scale of the inputs and "
+        "that the loss is a mean, not a sum.",
+        {"ratio": stride.ratio} | ({"lr": stride.lr} if stride.lr >= 0 else {}),
+        stride.names,
     )
 
 
@@ -53,10 +37,14 @@ def update_too_small(history: History) -> Suspicion | None:
         lr = largest(updates["lr"])
         if history.before and lr > largest(_held_by(history.before, optimizer)["lr"]):
             continue
+        # A warm-up that is stepped once an epoch looks flat, so judge it by the rate that its scheduler works from.
+        base_lr = max(now.parameters[name].base_lr or 0.0 for name in updates.names)
+        if base_lr > lr and ratio * base_lr >= SMALL_RATIO * lr:
+            continue
         return Suspicion(
-            _owner(updates.names, now.matrices("update")),
-            f"No weight matrix changes by more than {ratio:.2g} of its size in a step{_at(lr)}. A healthy step is about "
-            "0.001.",
+            owner(updates.names, now.matrices("update")),
+            f"No weight matrix changes by more than {ratio:.2g} of its size in a step{_at(lr)}. A healthy step is "
+            "about 0.001.",
             "Raise the learning rate. Check the scheduler, the scale of the loss and the clipping threshold, and keep "
             "the weights in float32.",
             {"ratio": ratio} | ({"lr": lr} if lr >= 0 else {}),
@@ -68,11 +56,6 @@ def update_too_small(history: History) -> Suspicion | None:
 def _held_by(view: View, optimizer: int) -> Table:
     updates = view.matrices("update")
     return updates.where([view.parameters[name].optimizer == optimizer for name in updates.names])
-
-
-def _owner(names: list[str], updates: Table) -> str:
-    """A learning rate that every matrix shares is the whole run's fault."""
-    return "" if len(names) == len(updates) else home(names, updates.names)
 
 
 def _at(lr: float) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_probe.diagnosis.checks import CHECKS, KINDS, Check, explains
+from lightning_probe.diagnosis.checks import CHECKS, Check, explains
 from lightning_probe.diagnosis.history import Baseline, History
 from lightning_probe.diagnosis.suspicion import Suspicion
 from lightning_probe.diagnosis.view import View
@@ -57,10 +57,12 @@ class Diagnosis:
         return self.findings[known:]
 
     def admit(self, finding: Finding) -> bool:
-        """Add a finding unless it is known: a run has one of each built-in kind."""
-        if finding.kind in KINDS and any(known.kind == finding.kind for known in self.findings):
+        """Add a finding unless it is known. A run has one of each kind, but a harmless NaN hides no ruinous one."""
+        ruinous = finding.details.get("ruinous")
+        if any(known.kind == finding.kind and (known.details.get("ruinous") or not ruinous) for known in self.findings):
             return False
-        return self._add(finding)
+        self.findings.append(_plain(finding))
+        return True
 
     def state_dict(self) -> dict[str, Any]:
         """The findings and how the run began, as plain values."""
@@ -116,16 +118,15 @@ class Diagnosis:
                 for finding in rule([*self._recent, sample]) or ():
                     if not isinstance(finding, Finding):
                         raise TypeError(f"it gave {finding!r}, and should yield Finding(kind, name, step, message)")
-                    self._add(finding)
+                    if all((known.kind, known.name) != (finding.kind, finding.name) for known in self.findings):
+                        self.findings.append(_plain(finding))
         if self._rules:
             self._recent.append(
                 replace(sample, images={}, rows=replace(sample.rows, units=[None] * len(sample.rows.keys)))
             )
 
-    def _add(self, finding: Finding) -> bool:
-        if any((known.kind, known.name) == (finding.kind, finding.name) for known in self.findings):
-            return False
-        # A NumPy scalar left in a finding would make the user's checkpoint fail to load with weights_only=True.
-        fields = vars(finding) | {"details": dict(finding.details)}
-        self.findings.append(Finding(**json.loads(json.dumps(fields, default=lambda value: value.tolist()))))
-        return True
+
+def _plain(finding: Finding) -> Finding:
+    """A NumPy scalar left in a finding would make the user's checkpoint fail to load with ``weights_only=True``."""
+    fields = vars(finding) | {"details": dict(finding.details)}
+    return Finding(**json.loads(json.dumps(fields, default=lambda value: value.tolist())))

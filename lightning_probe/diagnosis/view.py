@@ -97,6 +97,11 @@ class View:
         return {name: each for name, each in self.parameters.items() if each.trainable and len(each.shape) > 1}
 
 
+def largest(values: NDArray[np.float64]) -> float:
+    """The largest value that is not NaN, or NaN if there is none."""
+    return float(np.fmax.reduce(values, initial=np.nan))
+
+
 def _arrange(sample: Sample) -> dict[str, Table]:
     structure = sample.structure
     known = {layer.name: (depth, layer) for depth, layer in enumerate(structure.layers)}
