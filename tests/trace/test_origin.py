@@ -28,6 +28,7 @@ from tests.trace.runs import (
     located,
     negative_log,
     root_of_zero,
+    train,
 )
 
 
@@ -260,9 +261,11 @@ def scaled(init_scale=16.0):
 
 def test_a_routine_overflow_of_the_loss_scale_is_no_finding(tmp_path):
     assert findings_of(Net, partial(batches, 12), tmp_path, options=partial(scaled, 2.0**22)) == []
-    skipped = load(tmp_path).steps.skipped
-    assert skipped.iloc[0]
-    assert not skipped.all()
+    steps = load(tmp_path).steps
+    assert steps.skipped.iloc[0]
+    assert not steps.skipped.all()
+    _, logged, _ = train(Net, partial(batches, 12), options=partial(scaled, 2.0**22))
+    assert list(steps.loss) == pytest.approx([value for _, key, value in logged if key == "loss_step"])
 
 
 def test_a_scaler_that_skips_for_ever_is_a_finding():
