@@ -34,7 +34,7 @@ for _formula in (accepts, centre_moments, place, pool_moments, scramble):
 
 
 def columns_for(numel: int, width: int, inner: int) -> int:
-    """How many running extremes to keep: one a unit, or, where a unit's stretches are short, one an element of a row."""
+    """How many running extremes to keep: one a unit or, if a unit's stretches are short, one an element of a row."""
     return width * inner if inner < 64 and width * inner <= min(1 << 14, numel // 8) else width
 
 
