@@ -61,8 +61,9 @@ def summarise(half: str, scores: list[Score]) -> bool:
     delays = [each.delay for each in faults if each.named and each.delay is not None]
     alarms = sum(each.wrong > 0 for each in healthy)
     print(
-        f"{half}: {len(delays)} of {len(faults)} faults named within {DEADLINE} samples (median {median(delays or [0]):g}), "
-        f"{sum(each.wrong > 0 for each in faults)} with another finding; {alarms} of {len(healthy)} healthy runs with a finding"
+        f"{half}: {len(delays)} of {len(faults)} faults named within {DEADLINE} samples "
+        f"(median {median(delays or [0]):g}), {sum(each.wrong > 0 for each in faults)} with another finding; "
+        f"{alarms} of {len(healthy)} healthy runs with a finding"
     )
     return len(delays) >= TARGET * len(faults) and not alarms
 

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_probe.diagnosis.strides import JOLT_RATIO, Stride, fastest_ratios, leap, long_stride
-from lightning_probe.diagnosis.view import View, largest
+from lightning_probe.diagnosis.view import View, largest, masks
+from lightning_probe.store.sample import Sample
 
 RECTIFIERS = frozenset({"ReLU", "ReLU6"})
 
@@ -48,6 +49,10 @@ class History:
         """Move on to the next sample."""
         self.before, self.now = self.now, view
         self._note()
+
+    def shed(self, light: Sample) -> None:
+        """Until the next sample, hold only this copy of the latest, which lacks its large parts."""
+        self.before, self.now = None, View(light, self.now)
 
     @property
     def has_learned(self) -> bool:
@@ -109,7 +114,7 @@ class History:
                 continue
             if layer.type in RECTIFIERS:
                 off = units[1] <= 0
-            elif (at := gradients.index.get(name)) is not None and zeros[at] > 0.5:
+            elif (at := gradients.index.get(name)) is not None and zeros[at] > 0.5 and not masks(layer):
                 # F.relu has no module. It shows in the layer before it: never positive, and no gradient comes back.
                 slopes = gradients.units(at)
                 if slopes is None or slopes.shape != units.shape:

@@ -1,22 +1,18 @@
 """Checks on the limits of floating point."""
 
 import math
-import re
 
 import numpy as np
 
 from lightning_probe.diagnosis.history import History
 from lightning_probe.diagnosis.suspicion import Suspicion, likewise, listed
-from lightning_probe.diagnosis.view import Table
+from lightning_probe.diagnosis.view import Table, masks
 
 HALF_MAX = 65504.0
 NEAR_LIMIT = HALF_MAX / 4
 HALF_STEP = 2.0**-24
 UNDERFLOW_STEPS = 4.0
 UNDERFLOW_SHARE = 0.5
-
-# These return -inf, or the most negative finite value, on purpose.
-MASKING = re.compile(r"mask|attention|attn|softmax|alibi", re.IGNORECASE)
 
 
 def nonfinite(history: History) -> Suspicion | None:
@@ -29,11 +25,12 @@ def nonfinite(history: History) -> Suspicion | None:
     lost = blind and any((table["nonfinite"] == table["count"]).any() for table in (outputs, weights))
     if not (bad_loss or lost or (gradients and not sample.skipped)):
         return None
-    outputs = outputs.where([not MASKING.search(layer.type) for layer in outputs.layers])
+    forward = bad_loss or lost or ("loss" not in sample.totals and now["activation"]["nonfinite"][-1:].any())
+    outputs = outputs.where([not masks(layer) for layer in outputs.layers])
     backward = _nonfinite(now["activation_grad"])
     if weights := _nonfinite(weights):
         name, place = weights.layers[0].name, f"The weights {listed(weights.names)} already hold"
-    elif outputs and (bad_loss or lost):
+    elif outputs and forward:
         name, place = outputs.names[0], f"The output of {outputs.names[0]} is the first to hold"
     elif bad_loss:
         name, place = "", "No watched layer's output is at fault, but the loss is"
@@ -54,8 +51,8 @@ def near_overflow(history: History) -> Suspicion | None:
     for signal in ("activation", "input", "weight"):
         table = history.now[signal]
         table = table.where(table["absmax"] > NEAR_LIMIT).of_dtype("float16")
-        masks = np.array([bool(MASKING.search(layer.type)) for layer in table.layers], dtype=bool)
-        if table := table.where((table["max"] > NEAR_LIMIT) | ~(masks | (table["min"] == -HALF_MAX))):
+        masking = np.array([masks(layer) for layer in table.layers], dtype=bool)
+        if table := table.where((table["max"] > NEAR_LIMIT) | ~(masking | (table["min"] == -HALF_MAX))):
             peak = table["absmax"][0]
             return Suspicion(
                 table.names[0],

@@ -88,7 +88,8 @@ def gradients_vanish_with_depth(history: History) -> Suspicion | None:
     """A gradient that shrinks, layer after layer, on its way back."""
     names, norms = _gradient_profile(history.now)
     path = np.maximum.accumulate(norms)
-    if len(names) < 3 or not path[0] < GRADIENT_DECAY * path[-1] or not _is_gradual(path[path > 0]):
+    reached = path[path > 0]  # A steep decay ends in zeros, but zeros alone are no decay.
+    if len(reached) < 3 or not reached[0] < GRADIENT_DECAY * reached[-1] or not _is_gradual(reached):
         return None
     starved = [name for name, norm in zip(names, path, strict=True) if norm < GRADIENT_DECAY * path[-1]]
     share = path[0] / path[-1]
@@ -124,7 +125,8 @@ def gradients_vanish_with_time(history: History) -> Suspicion | None:
 def gradient_is_zero(history: History) -> Suspicion | None:
     """First layers whose gradient exists, but is zero or as good as zero."""
     names, norms = _gradient_profile(history.now)
-    if not names:
+    # Layers that start at zero hold the gradient back until the learning rate lets them move.
+    if not names or largest(history.now["update"]["lr"]) == 0:
         return None
     # No gradient anywhere is what a satisfied margin loss gives.
     if not norms.any() and not history.now.loss >= history.baseline.first_loss / 2 > 0:

@@ -54,6 +54,11 @@ class Diagnosis:
         with self._failures.guard("diagnose a sample"), np.errstate(all="ignore"):
             self._judge(self._remember(sample))
         self._ask_rules(sample)
+        light = replace(sample, images={}, rows=replace(sample.rows, units=[None] * len(sample.rows.keys)))
+        if self._history:
+            self._history.shed(light)
+        if self._rules:
+            self._recent.append(light)
         return self.findings[known:]
 
     def admit(self, finding: Finding) -> bool:
@@ -120,10 +125,6 @@ class Diagnosis:
                         raise TypeError(f"it gave {finding!r}, and should yield Finding(kind, name, step, message)")
                     if all((known.kind, known.name) != (finding.kind, finding.name) for known in self.findings):
                         self.findings.append(_plain(finding))
-        if self._rules:
-            self._recent.append(
-                replace(sample, images={}, rows=replace(sample.rows, units=[None] * len(sample.rows.keys)))
-            )
 
 
 def _plain(finding: Finding) -> Finding:

@@ -1,6 +1,7 @@
 """One sample, arranged for the checks: a table for each signal, from the model's input to its output."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -95,6 +96,11 @@ class View:
     @cached_property
     def _matrices(self) -> dict[str, Parameter]:
         return {name: each for name, each in self.parameters.items() if each.trainable and len(each.shape) > 1}
+
+
+def masks(layer: Layer) -> bool:
+    """Whether this is a kind of module that returns -inf, or a huge negative value, on purpose."""
+    return re.search(r"mask|attention|attn|softmax|alibi", layer.type, re.IGNORECASE) is not None
 
 
 def largest(values: NDArray[np.float64]) -> float:

@@ -1,0 +1,229 @@
+"""Each planted fault gives one finding, in the right layer. Its healthy look-alikes give none."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.plugins import MixedPrecision
+from torch import nn
+
+from tests.diagnosis.training import Apply, Net, Task, adam, edited, found, mlp, sgd, train
+
+
+def shifted(net, name, by):
+    return edited(net, **{f"{name}__bias": lambda bias: bias.add_(by)})
+
+
+def drawn(net, std):
+    for parameter in net.parameters():
+        if parameter.ndim > 1:
+            nn.init.normal_(parameter, std=std)
+    return net
+
+
+def half(scaled):
+    return {
+        "trainer": lambda: {"plugins": MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", enabled=scaled))}
+    }
+
+
+def attending(factor):
+    def forward(net, x):
+        tokens = net.a(x).view(-1, 2, 4, 4)
+        return net.c(net.b(F.scaled_dot_product_attention(tokens * factor, tokens, tokens).flatten(1)))
+
+    return Net(forward)
+
+
+class AttentionMask(nn.Module):
+    def __init__(self, fill):
+        super().__init__()
+        self.fill = fill
+
+    def forward(self, x):
+        return x.masked_fill(torch.arange(32) > 2, self.fill)
+
+
+def masked(fill):
+    return Net(lambda net, x: net.c(net.b(net.mask(net.a(x)).softmax(-1))), mask=AttentionMask(fill))
+
+
+def between(function):
+    return Net(lambda net, x: net.c(F.relu(net.b(function(net.a(x))))))
+
+
+def normalised(depth):
+    blocks = [layer for _ in range(depth) for layer in (nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU())]
+    return nn.Sequential(*blocks, nn.Linear(8, 4))
+
+
+def two_rates(net):
+    return torch.optim.Adam(
+        [{"params": net.a.parameters()}, {"params": net.b.parameters()}, {"params": net.c.parameters(), "lr": 3}]
+    )
+
+
+def taking_turns():
+    calls = iter(range(1000))
+    return Net(lambda net, x: (net.d if next(calls) % 2 else net.c)(net.b(net.a(x))), d=nn.Linear(32, 4))
+
+
+def zeroed(parameter):
+    parameter.zero_()
+
+
+def faint_loss(logits, labels):
+    return 1e-5 * F.cross_entropy(logits, labels)
+
+
+UNWATCHED = {"watch": False}
+FAULTS = {
+    "dead nn.ReLU": (lambda: shifted(mlp(), "2", -5), "dead_units", "net.2"),
+    "dead nn.ReLU, alone": (
+        lambda: shifted(mlp(), "2", -5),
+        "dead_units",
+        "net.3",
+        {"layers": nn.ReLU, "record": "activation"},
+    ),
+    "dead F.relu": (lambda: shifted(Net(), "b", -5), "dead_units", "net.b"),
+    "two dead layers": (lambda: shifted(shifted(Net(), "a", -9), "b", -5), "dead_units", "net.a"),
+    "tanh": (lambda: Task(mlp(act=nn.Tanh), scale=255), "saturated", "net.1"),
+    "sigmoid": (lambda: Task(mlp(act=nn.Sigmoid), scale=255), "saturated", "net.1"),
+    "deep sigmoid": (lambda: Task(mlp(*[8] * 9, 4, act=nn.Sigmoid), sgd(0.1)), "vanishing_gradients", "net.0"),
+    "deep sigmoid, by weights": (
+        lambda: Task(mlp(*[8] * 9, 4, act=nn.Sigmoid), sgd(0.1)),
+        "vanishing_gradients",
+        "net.0",
+        {"record": "weight_grad"},
+    ),
+    "large weights": (lambda: drawn(mlp(8, *[32] * 5, 4), 1), "exploding", "net.4"),
+    "large weights, no watch": (lambda: drawn(mlp(8, *[32] * 5, 4), 3), "exploding", "net.4", UNWATCHED),
+    "normalised, no skips": (partial(normalised, 70), "exploding", "net.0", {"steps": 14}),
+    "loss with the wrong sign": (
+        lambda: Task(mlp(), adam(2e-2), loss=lambda *pair: -F.cross_entropy(*pair)),
+        "exploding",
+        "net.2",
+        {"steps": 121, "every_n_steps": 20},
+    ),
+    "tiny rate": (lambda: Task(mlp(), sgd(1e-7)), "update_too_small", ""),
+    "tiny rate that decays": (lambda: Task(mlp(), adam(1e-8), lambda step: 0.9**step), "update_too_small", ""),
+    "huge rate": (lambda: Task(mlp(), adam(3)), "update_too_large", "", {"steps": 60}),
+    "huge rate in one group": (lambda: Task(Net(), two_rates), "update_too_large", "net.c"),
+    "huge rate between samples": (
+        lambda: Task(mlp(), adam(1e-3), lambda step: 3e3 if 3 < step < 8 else 1),
+        "update_too_large",
+        "",
+        {"steps": 90, "every_n_steps": 10},
+    ),
+    "detach": (partial(between, torch.Tensor.detach), "no_gradient", "net.a"),
+    "round": (partial(between, torch.round), "no_gradient", "net.a"),
+    "round, under many layers": (
+        lambda: nn.Sequential(nn.Linear(8, 8), Apply(torch.round), mlp(8, 16, 16, 16, 4)),
+        "no_gradient",
+        "net.0",
+    ),
+    "unused layer": (lambda: Net(spare=mlp()), "no_gradient", "net.spare"),
+    "unused parameter": (lambda: Net(gain=nn.Parameter(torch.ones(1))), "no_gradient", "net.gain"),
+    "left out": (lambda: Task(Net(), lambda net: adam(1e-3)(nn.ModuleList([net.a, net.c]))), "not_optimized", "net.b"),
+    "plain list": (
+        lambda: Net(lambda net, x: net.c(net.more[0](net.b(net.a(x)))), more=[nn.Linear(32, 32)]),
+        "unregistered_module",
+        "net.more[0]",
+    ),
+    "mean over the batch": (partial(between, lambda x: x.mean(0).expand_as(x)), "collapsed", "net.b"),
+    "times zero": (partial(between, lambda x: 0 * x), "collapsed", "net.b"),
+    "near the float16 limit": (lambda: Task(normalised(1), scale=1.2e4), "precision_risk", "net.0", half(True)),
+    "underflow": (lambda: Task(mlp(), loss=faint_loss), "precision_risk", "net.4", half(False)),
+    "sharp attention": (partial(attending, 1e4), "attention_collapse", "net"),
+    "NaN": (lambda: mlp(act=partial(Apply, torch.log)), "nonfinite", "net.1"),
+    "NaN, no watch": (lambda: mlp(act=partial(Apply, torch.log)), "nonfinite", "net.1", UNWATCHED),
+    "NaN in backward, no watch": (
+        lambda: mlp(8, 32, 4, act=partial(Apply, lambda x: (x * (x > 0)).sqrt())),
+        "nonfinite",
+        "net.0",
+        UNWATCHED,
+    ),
+    "NaN, activations only": (
+        lambda: mlp(act=partial(Apply, torch.log)),
+        "nonfinite",
+        "net.1",
+        UNWATCHED | {"record": "activation"},
+    ),
+}
+HEALTHY = {
+    "plain": (mlp,),
+    "batch of one": (lambda: Task(mlp(), batch=1),),
+    "wide and sparse": (lambda: shifted(mlp(8, 2048, 4), "0", -1.9),),
+    "dead but frozen": (
+        lambda: Net(
+            lambda net, x: net.c(net.b(net.a(x)) + net.d(x)), d=shifted(mlp(8, 8, 32), "0", -9).requires_grad_(False)
+        ),
+    ),
+    "saturated output": (lambda: Task(nn.Sequential(nn.Linear(8, 4), nn.Sigmoid()), scale=255),),
+    "saturated gate": (
+        lambda: Net(lambda net, x: net.c(net.b(net.a(x)) * net.gate(500 * net.a(x))), gate=nn.Sigmoid()),
+    ),
+    "zero head, slow warm-up": (lambda: Task(edited(mlp(), _4__weight=zeroed), schedule=lambda step: step / 1000),),
+    "bias before BatchNorm": (partial(normalised, 3),),
+    "warm-up by epoch": (lambda: Task(edited(mlp(), _4__weight=zeroed), schedule=lambda step: 0.0),),
+    "warm-up without a scheduler's base": (lambda: Task(mlp(), adam(1e-9), lambda step: 1.0 + step),),
+    "decay to zero": (lambda: Task(mlp(), schedule=lambda step: 0.01**step),),
+    "LBFGS": (lambda: Task(mlp(8, 4), lambda net: torch.optim.LBFGS(net.parameters(), max_iter=5), batch=256),),
+    "heads that take turns": (taking_turns,),
+    "idle pooler and expert": (lambda: Net(pooler=nn.Linear(4, 4), experts=nn.ModuleList([nn.Linear(4, 4)])),),
+    "teacher outside the optimizer": (
+        lambda: Task(
+            Net(lambda net, x: net.c(net.a(x) + net.b(net.a(x)).detach())),
+            lambda net: adam(1e-3)(nn.ModuleList([net.a, net.c])),
+        ),
+    ),
+    "constant side branch": (lambda: Net(lambda net, x: net.c(net.a(x) + net.b(torch.ones(len(x), 32)))),),
+    "no gradients asked for": (mlp, {"record": ("activation", "weight")}),
+    "soft attention": (partial(attending, 1.0),),
+    "-inf mask": (partial(masked, -math.inf), UNWATCHED),
+    "-inf mask, activations only": (partial(masked, -math.inf), UNWATCHED | {"record": "activation"}),
+    "float16 mask": (partial(masked, -65504.0), half(True)),
+    "steps that the scaler skips": (
+        lambda: Task(mlp(), loss=lambda *pair: 1e4 * F.cross_entropy(*pair)),
+        half(True) | UNWATCHED | {"every_n_steps": 1},
+    ),
+    "faint loss with a scaler": (lambda: Task(mlp(), loss=faint_loss), half(True)),
+}
+
+
+@pytest.mark.parametrize("case", FAULTS)
+def test_a_fault_gives_one_finding_in_its_layer(tmp_path, case):
+    make, kind, name, *options = FAULTS[case]
+    _, probe = train(tmp_path, make, **dict(*options))
+    assert found(probe.findings) == [(kind, name)]
+    assert probe.findings[0].message
+    assert probe.findings[0].fix
+
+
+@pytest.mark.parametrize("case", HEALTHY)
+def test_a_healthy_look_alike_gives_none(tmp_path, case):
+    make, *options = HEALTHY[case]
+    assert train(tmp_path, make, **dict(*options))[1].findings == []
+
+
+def test_the_dead_units_counted_are_those_planted(tmp_path):
+    def make():
+        return edited(Net(), b__bias=lambda bias: bias.fill_(1)[3:].fill_(-9))
+
+    (finding,) = train(tmp_path, make)[1].findings
+    assert (finding.details["dead"], finding.details["units"]) == (29, 32)
+
+
+@pytest.mark.parametrize("act", [nn.Tanh, nn.Sigmoid])
+def test_the_slope_reported_is_autograd_s(tmp_path, act):
+    task = Task(mlp(8, 32, 4, act=act), scale=255)
+    inputs = []
+    task.net[0].register_forward_hook(lambda module, args, output: inputs.append(output.detach().double()))
+    (finding,) = train(tmp_path, lambda: task)[1].findings
+
+    def slope(x):
+        return torch.autograd.grad(act()(x.requires_grad_()).mean(), x)[0].sum().item()
+
+    assert finding.details["slope"] == pytest.approx(slope(inputs[finding.step]) / slope(torch.zeros(1)), rel=1e-3)

@@ -1,0 +1,94 @@
+"""Small real training runs, for planting faults."""
+
+from itertools import pairwise
+
+import lightning.pytorch as pl
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lightning_probe import ActivationProbe
+from tests.harness import trainer_for
+
+
+def mlp(*widths, act=nn.ReLU):
+    """Linear layers at the even positions."""
+    layers = [layer for sizes in pairwise(widths or (8, 32, 32, 4)) for layer in (nn.Linear(*sizes), act())]
+    return nn.Sequential(*layers[:-1])
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+class Net(nn.Module):
+    """Three layers, and ``forward(net, x)`` to join them."""
+
+    def __init__(self, forward=lambda net, x: net.c(F.relu(net.b(F.relu(net.a(x))))), **more):
+        super().__init__()
+        self.a, self.b, self.c, self.joined = nn.Linear(8, 32), nn.Linear(32, 32), nn.Linear(32, 4), forward
+        for name, part in more.items():
+            setattr(self, name, part)
+
+    def forward(self, x):
+        return self.joined(self, x)
+
+
+def edited(net, **edits):
+    """``net`` after in-place edits, each a function of a parameter whose name has ``__`` for its dots."""
+    with torch.no_grad():
+        for name, edit in edits.items():
+            edit(net.get_parameter(name.lstrip("_").replace("__", ".")))
+    return net
+
+
+def adam(lr):
+    return lambda net: torch.optim.Adam(net.parameters(), lr)
+
+
+def sgd(lr):
+    return lambda net: torch.optim.SGD(net.parameters(), lr)
+
+
+class Task(pl.LightningModule):
+    """Learns which of the first four inputs is largest."""
+
+    def __init__(self, net, optimizer=None, schedule=None, loss=F.cross_entropy, batch=32, scale=1.0, shard=True):
+        super().__init__()
+        self.net, self.optimizer_for, self.schedule, self.loss = net, optimizer or adam(3e-3), schedule, loss
+        self.batch, self.scale, self.shard = batch, scale, shard
+
+    def train_dataloader(self):
+        generator = torch.Generator().manual_seed(self.global_rank * self.shard)
+        while True:
+            x = torch.randn(self.batch, 8, generator=generator)
+            yield x * self.scale, x[:, :4].argmax(1)
+
+    def training_step(self, batch):
+        return self.loss(self.net(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        optimizer = self.optimizer_for(self.net)
+        if self.schedule is None:
+            return optimizer
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, self.schedule)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+
+def train(root, make, steps=20, trainer=dict, checkpoint=None, **options):
+    """Fit what ``make`` gives, a network or a task, and return the Trainer and the probe."""
+    torch.manual_seed(0)
+    task = make()
+    probe = ActivationProbe(**{"every_n_steps": 2, "images": False, "log_dir": root} | options)
+    fitted = trainer_for(root, probe, max_steps=steps, max_epochs=-1, logger=False, **trainer())
+    fitted.fit(task if isinstance(task, Task) else Task(task), ckpt_path=checkpoint)
+    return fitted, probe
+
+
+def found(findings):
+    return [(finding.kind, finding.name) for finding in findings]
