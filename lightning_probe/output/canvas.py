@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-WIDTH, HEIGHT = 400, 220
-"""The box that a grid is enlarged to fill: about that of a card in TensorBoard, so that the caption stays legible.
+WIDTH, HEIGHT = 330, 172
+"""The box that a grid is enlarged to fill: with a caption, a card's. TensorBoard shrinks more by dropping pixels.
 
 A picture that is not for TensorBoard may be several ``boxes`` wide and high.
 """
@@ -69,18 +69,18 @@ def to_png(image: Image.Image) -> bytes:
 
 
 def _grid(tiles: NDArray[np.uint8], boxes: int, frame: int, background: int) -> NDArray[np.uint8]:
-    """Framed tiles in rows, each enlarged by a whole factor so that its values stay crisp squares."""
+    """Framed tiles in rows, each enlarged without smoothing so that its values stay crisp squares."""
     count, height, width, *bands = tiles.shape
     shapes = [(rows, math.ceil(count / rows)) for rows in range(1, count + 1)]
     rows, columns = max(shapes, key=lambda shape: min(HEIGHT / shape[0] / height, WIDTH / shape[1] / width))
-    across = max(1, (boxes * WIDTH // columns - _GAP) // width)
-    down = max(1, (boxes * HEIGHT // rows - _GAP) // height)
+    across = max(1, (boxes * WIDTH // columns - _GAP) / width)
+    down = max(1, (boxes * HEIGHT // rows - _GAP) / height)
     if count > 1 or max(height, width) < 4 * min(height, width):
         across = down = min(across, down)
     else:  # A lone strip, such as three tokens of many features, is stretched to be seen.
         across, down = min(across, 40), min(down, 16)
-    tiles = tiles.repeat(down, axis=1).repeat(across, axis=2)
-    height, width = height * down + _GAP, width * across + _GAP
+    tiles = tiles[:, _enlarged(height, down)][:, :, _enlarged(width, across)]
+    height, width = tiles.shape[1] + _GAP, tiles.shape[2] + _GAP
     grid = np.full((rows * height + _GAP, columns * width + _GAP, *bands), background, np.uint8)
     for at, tile in enumerate(tiles):
         row, column = divmod(at, columns)
@@ -88,6 +88,11 @@ def _grid(tiles: NDArray[np.uint8], boxes: int, frame: int, background: int) -> 
         cell[:] = frame
         cell[_GAP:height, _GAP:width] = tile
     return grid
+
+
+def _enlarged(size: int, factor: float) -> NDArray[np.intp]:
+    pixels = round(size * factor)
+    return np.arange(pixels) * size // pixels
 
 
 def _stack(top: NDArray[np.uint8], bottom: NDArray[np.uint8], background: int) -> NDArray[np.uint8]:
@@ -103,7 +108,7 @@ def _legend(caption: str, low: float, high: float, all_finite: bool) -> NDArray[
     pen.text((2, 2), caption, 15, font)
     pen.text((2, 18), f"{low:.3g}", 15, font)
     start = int(font.getlength(f"{low:.3g}")) + 8
-    pen.text((start + 106, 18), f"{high:.3g}" + ("" if all_finite else "     green: NaN or infinite"), 15, font)
+    pen.text((start + 106, 18), f"{high:.3g}" + ("" if all_finite else "    green: not finite"), 15, font)
     legend = np.asarray(strip) + np.uint8(_GREYS)
     legend[20:31, start - 1 : start + 101] = _FRAME
     legend[21:30, start : start + 100] = np.linspace(0 if low else _ZERO, 2 * _ZERO if high else _ZERO, 100).round()
@@ -112,4 +117,4 @@ def _legend(caption: str, low: float, high: float, all_finite: bool) -> NDArray[
 
 @cache
 def _font() -> ImageFont.ImageFont | ImageFont.FreeTypeFont:
-    return ImageFont.load_default(13)
+    return ImageFont.load_default(12)

@@ -112,7 +112,7 @@ def sketch_kernels(weight: Tensor, limit: int = MAX_KERNELS) -> Sketch:
         return Sketch(_copy(_shrunk(weight[:limit], MAX_SIDE)), partial(colour_tiles, caption=caption, centred=True))
     first = weight[:limit, 0]
     tiles = first[None, :, :MAX_COLUMNS] if weight.ndim == 3 else _shrunk(first, MAX_SIDE)
-    caption += f", input channel 0 of {inputs}" if inputs > 1 else ""
+    caption += f", input 0 of {inputs}" if inputs > 1 else ""
     return Sketch(_copy(tiles), partial(signed_tiles, caption=caption))
 
 
