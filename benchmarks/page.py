@@ -1,6 +1,6 @@
 """Times the Probe tab and the report on a large run, in a real TensorBoard and headless Chromium.
 
-Run it from the repository's root: ``python -m benchmarks.page``.
+Run it as ``python benchmarks/page.py``. It needs 600 MB of temporary space and a few minutes.
 """
 
 import argparse
@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from lightning_probe.page.report import write_report
 from lightning_probe.store.sample import Finding, Pulse
 from lightning_probe.store.writer import RunWriter
-from tests.page.browser import chromium, settled, tensorboard
+from tests.page.browser import chromium, open_tab, settled, tensorboard
 from tests.store.samples import make_sample
 
 INTERVAL = 50
@@ -61,6 +61,7 @@ def write_large_run(log_dir: Path, tensors: int, samples: int) -> None:
             name: column if column.dtype.kind == "i" else column * scale * random.lognormal(0, 0.02, size)
             for name, column in rows.stats.items()
         }
+        stats["zero_frac"], stats["inactive_frac"] = stats["zero_frac"].clip(0, 1), stats["inactive_frac"].clip(0, 1)
         units = [u if u is None else u * random.lognormal(0, 0.1, u.shape).astype(np.float32) for u in rows.units]
         counts, octaves = random.poisson(rows.counts), random.poisson(rows.octaves)
         rows = replace(rows, stats=stats, bulk=rows.bulk * scale[:, None], counts=counts, octaves=octaves, units=units)
@@ -85,20 +86,27 @@ def clicks(frame: Frame | Page, samples: int) -> str:
     return f"{statistics.median(times):.2f} s (slowest of 10: {max(times):.2f} s)"
 
 
+def first_view(page: Page, url: str) -> tuple[Frame, str]:
+    """The clock starts when TensorBoard's own application has loaded and makes the tab's frame."""
+    page.goto("about:blank")
+    frame = open_tab(page, url)
+    return frame, f"{frame.evaluate('performance.now()') / 1000:.2f} s"
+
+
 def time_tab(browser: Browser, log_dir: Path, samples: int) -> Iterator[tuple[str, str, str]]:
-    with tensorboard(log_dir) as url:
-        page = browser.new_page(viewport=VIEWPORT)
-        for when in "new TensorBoard", "run already read":
-            page.goto("about:blank")
-            page.goto(f"{url}#probe", wait_until="commit")
-            # The clock starts when TensorBoard's own application has loaded and makes the tab's frame.
-            frame = page.wait_for_selector("iframe[src$='name=probe']", timeout=120_000).content_frame()
-            settled(frame)
-            yield f"Tab: first view, {when}", f"{frame.evaluate('performance.now()') / 1000:.2f} s", "2 s"
+    with tensorboard(log_dir) as url, browser.new_page(viewport=VIEWPORT) as page:
+        page.set_default_timeout(120_000)
+        yield "Tab: first view, opened at once in a new TensorBoard", first_view(page, url)[1], "2 s"
+    with tensorboard(log_dir) as url, browser.new_page(viewport=VIEWPORT) as page:
+        page.set_default_timeout(120_000)
+        page.request.get(f"{url}data/plugins_listing")  # As when TensorBoard opens on another tab.
+        time.sleep(5)
+        for when in "5 s after opening TensorBoard", "on a second visit":
+            frame, took = first_view(page, url)
+            yield f"Tab: first view, {when}", took, "2 s"
         yield "Tab: click on a cell", clicks(frame, samples), "0.5 s"
-        took = seconds(lambda: (frame.select_option("#signal", "weight_grad"), settled(frame)))
-        yield "Tab: another signal", f"{took:.2f} s", ""
-        page.close()
+        change = seconds(lambda: (frame.select_option("#signal", "weight_grad"), settled(frame)))
+        yield "Tab: another signal", f"{change:.2f} s", ""
 
 
 def time_report(browser: Browser, log_dir: Path, samples: int) -> Iterator[tuple[str, str, str]]:

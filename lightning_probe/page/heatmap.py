@@ -16,6 +16,7 @@ from lightning_probe.page.style import (
     figure,
     flat_cells,
     label,
+    label_room,
     line,
     log_axis,
     plain,
@@ -24,7 +25,7 @@ from lightning_probe.page.style import (
 from lightning_probe.page.timeline import Timeline
 
 _STRIP = 96
-_MARGINS = 86
+_MARGINS = 90
 
 
 def heat_map(timeline: Timeline, signal: str, statistic: str) -> Figure:
@@ -50,6 +51,7 @@ def heat_map(timeline: Timeline, signal: str, statistic: str) -> Figure:
         f"<b>{menu.SIGNALS[signal]}</b>: {plain(title)}",
         data + strip,
         {"rows": rows, "steps": True, "span": span},
+        left=label_room(name for _, name in rows),
         height=height + _MARGINS,
         coloraxis=colours,
         hoverdistance=4,  # Or a finding's mark takes the clicks on the cells around it.
@@ -62,7 +64,8 @@ def heat_map(timeline: Timeline, signal: str, statistic: str) -> Figure:
 def model_height(timeline: Timeline) -> int:
     """Room for every label in a small model, and at least a pixel for every row in a large one."""
     most = max(len(timeline.depth), *map(len, timeline.names.values()))
-    return max(min(max(15 * most, 150), 400), min(13 * len(timeline.depth), 520), most + most // 4) + _STRIP + _MARGINS
+    labelled = 13 * len(timeline.depth) if len(timeline.depth) <= 40 else 0
+    return max(min(max(15 * most, 150), 400), labelled, most + most // 4) + _STRIP + _MARGINS
 
 
 def _step_range(timeline: Timeline) -> list[float]:
@@ -82,18 +85,22 @@ def _strip(timeline: Timeline, domain: list[float]) -> tuple[list[dict[str, Any]
         "yaxis4": axis(visible=False, range=[0, 1], overlaying="y2", **shared),
     }
     for column, name, colour, on, place in (
-        ("grad_norm", "gradient norm", ORANGE, "y3", {"overlaying": "y2", "side": "right", "tickmode": "linear"}),
-        ("loss", "loss", BLUE, "y2", {}),
+        ("grad_norm", "gradient norm", ORANGE, "y2", {"side": "right"}),
+        ("loss", "loss", BLUE, "y3", {"overlaying": "y2", "tickmode": "linear"}),
     ):
         steps, values = pulses[column]
         if len(steps):
-            data.append(line(name, steps, values, colour, yaxis=on))
+            data.append(line(name, steps, values, colour, yaxis=on, opacity=0.6 if on == "y2" else 1))
             settings = shared | place | {"color": colour}
             # A blow-up leaves by the top, so that it does not flatten all that led to it.
             usual = np.median(values)
             shown = values.clip(usual / 1e4, usual * 1e3) if usual > 0 else values
             linear = values.min() < 0
-            axes[f"yaxis{on[1]}"] = axis(nticks=4, **settings) if linear else log_axis("", shown, 0.8, 5, **settings)
+            axes[f"yaxis{on[1]}"] = (
+                axis(**settings | {"tickmode": "auto", "nticks": 4})
+                if linear
+                else log_axis("", shown, 0.8, 5, **settings)
+            )
     for column, name, colour in ("skipped", "skipped step", GREY), ("nonfinite", "non-finite step", ALARM):
         if len(steps := pulses[column][0]):
             marker = {"symbol": "x-thin", "size": 6, "line": {"color": colour, "width": 1.5}}

@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,6 +48,13 @@ class Library:
                 return encode([[name, entry.stamp] for name, entry in self._entries.items()], digits=4)
             kind, run, *rest = path
             return encode(self._pieces(run).get(kind, *rest), digits=4)
+
+    def read_newest(self) -> None:
+        """Read what the first view needs. Whatever is wrong with the run is told when the page asks for it."""
+        with self._lock, suppress(OSError, ValueError):
+            self._list()
+            for run in list(self._entries)[-1:]:
+                self._pieces(run).warm_up()
 
     def _list(self) -> None:
         found = []

@@ -75,6 +75,11 @@ class Pieces:
                 yield from (("pictures", stage, layer, step) for step in steps)
         yield ("outline",)  # Last, when every table has been read and its problems are known.
 
+    def warm_up(self) -> None:
+        """Build one piece of each kind, so that the tables behind them are in memory."""
+        for path in {path[0]: path for path in reversed(list(self.paths()))}.values():
+            self.get(*path)
+
     def _outline(self) -> dict[str, Any]:
         stages = {stage: _choices(timeline) for stage, timeline in self.timelines.items()}
         findings = [

@@ -1,13 +1,11 @@
 """The Probe tab of TensorBoard.
 
-Every TensorBoard in the environment imports this module as it starts, so all else is imported when the tab is opened.
+Every TensorBoard in the environment imports this module as it starts, so all else is imported later.
 """
 
 import json
 import threading
 from collections.abc import Callable
-from functools import cached_property
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tensorboard.backend.http_util import Respond
@@ -27,11 +25,16 @@ class ProbePlugin(TBPlugin):
 
     def __init__(self, context: TBContext) -> None:
         self._context = context
+        self._head_start = threading.Thread(target=lambda: self._library().read_newest(), daemon=True)
+        self._lock = threading.Lock()
+        self._runs: Library | None = None
 
     def is_active(self) -> bool:
         """Always: without data the tab says how to get some, and fills when the first sample arrives."""
-        # Asked when a browser opens TensorBoard. Importing pandas now takes half a second off the tab's first view.
-        threading.Thread(target=import_module, args=["lightning_probe.page.library"], daemon=True).start()
+        # First asked when a browser opens TensorBoard, mostly some seconds before anyone turns to this tab.
+        with self._lock:
+            if self._head_start.ident is None:
+                self._head_start.start()
         return True
 
     def frontend_metadata(self) -> FrontendMetadata:
@@ -50,18 +53,20 @@ class ProbePlugin(TBPlugin):
             "/piece": Request.application(self._piece),
         }
 
-    @cached_property
     def _library(self) -> "Library":
         from lightning_probe.page.library import Library, parse_spec
 
-        logdir = self._context.logdir
-        return Library({logdir: ""} if logdir else parse_spec(self._context.flags.logdir_spec))
+        with self._lock:
+            if self._runs is None:
+                logdir = self._context.logdir
+                self._runs = Library({logdir: ""} if logdir else parse_spec(self._context.flags.logdir_spec))
+            return self._runs
 
     def _piece(self, request: Request) -> Response:
         try:
             match json.loads(request.args.get("path", "")):
                 case ["runs"] | [str(), str(), *_] as path if all(isinstance(part, str | int) for part in path):
-                    return Respond(request, self._library.answer(path), "application/json")
+                    return Respond(request, self._library().answer(path), "application/json")
             raise ValueError('Expected a path such as ["outline", "version_0"].')
         except FileNotFoundError as error:
             return Respond(request, str(error), "text/plain", code=404)

@@ -16,6 +16,7 @@ from lightning_probe.page.style import (
     Figure,
     figure,
     label,
+    label_room,
     log_axis,
     plain,
     row_axis,
@@ -69,6 +70,8 @@ def depth_profile(timeline: Timeline, step: int) -> Figure:
         f"<b>Depth profile</b> at step {timeline.steps[at]}",
         data,
         {"rows": [[layer, layer] for layer in timeline.depth]},
+        left=label_room(timeline.depth),
+        bottom=56,
         height=model_height(timeline),
         shapes=shapes,
         yaxis=row_axis([label(layer) for layer in timeline.depth], showgrid=False),
@@ -84,10 +87,12 @@ def _traces(timeline: Timeline, curve: _Curve, at: int, on: str, rim: str) -> li
     hover = f"%{{y}}%{{text}}<br>{menu.SIGNALS[curve.signal]}"
     dots = {"type": "scatter", "mode": "markers", "meta": "rows", "showlegend": False}
     joined = curve.signal in LAYER_SIGNALS
+    # Markers are slow to draw, and in a long unbroken line they add nothing.
+    mode = "markers" if not joined else "lines" if len(rows) > 80 and (values > 0).all() else "lines+markers"
     traces = [
         dots
         | {"name": curve.name, "x": np.where(values > 0, values, np.nan), "y": y, "text": text, "xaxis": on}
-        | {"mode": "lines+markers" if joined else "markers", "line": {"color": curve.colour, "width": 1.2}}
+        | {"mode": mode, "line": {"color": curve.colour, "width": 1.2}}
         | {"marker": {"color": curve.colour, "size": 4 if joined or len(rows) > 80 else 5}}
         | {"hovertemplate": f"{hover}, {menu.STATISTICS[curve.statistic].title} %{{x:.4~g}}<extra></extra>"}
     ]

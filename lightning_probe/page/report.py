@@ -23,8 +23,8 @@ LIMIT = 19_000_000
 _DETAILS = [
     Detail(columns, histograms, units, pictures, every_step=False)
     for columns, histograms, units, pictures in (
-        (300, 100, 128, 8),
-        (150, 40, 64, 4),
+        (200, 100, 128, 8),
+        (130, 40, 64, 4),
         (80, 20, 32, 3),
         (40, 10, 24, 2),
         (20, 6, 16, 1),

@@ -5,7 +5,7 @@ validating them.
 """
 
 import html
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ GRID = "rgba(139,144,154,0.2)"
 
 _STOPS = np.linspace(0, 1, 25)
 _SEQUENTIAL = sample_colorscale("Viridis", list(_STOPS))
-_SHARES = [f"rgba(232,{135 - 45 * stop:.0f},26,{0.07 + 0.93 * stop:.2f})" for stop in _STOPS]
+_SHARES = [f"rgba(235,140,10,{0.07 + 0.93 * stop:.2f})" for stop in _STOPS]
 # No red, which is kept for what is not finite.
 _DIVERGING = sample_colorscale([[0, "rgb(33,80,170)"], [0.5, "rgb(226,226,222)"], [1, "rgb(200,110,0)"]], list(_STOPS))
 
@@ -38,7 +38,7 @@ def label(name: str) -> str:
 
 def axis(title: str = "", /, **settings: Any) -> dict[str, Any]:
     """An axis."""
-    base = {"title": {"text": title, "standoff": 6}, "gridcolor": GRID, "zeroline": False, "automargin": True}
+    base = {"title": {"text": title, "standoff": 6}, "gridcolor": GRID, "zeroline": False}
     return base | settings
 
 
@@ -60,14 +60,22 @@ def row_axis(labels: list[str], title: str = "", **settings: Any) -> dict[str, A
     return axis(title, type="category", ticks="", tickfont={"size": 10}, **order, **settings)
 
 
-def figure(title: str, data: list[dict[str, Any]], meta: dict[str, Any], **layout: Any) -> Figure:
+def label_room(names: Iterable[str]) -> int:
+    """The margin for these labels. A very long one loses its start, and is shown whole on hovering."""
+    return min(max(52, 12 + 6 * max(map(len, names), default=0)), 260)
+
+
+def figure(
+    title: str, data: list[dict[str, Any]], meta: dict[str, Any], left: int = 52, bottom: int = 40, **layout: Any
+) -> Figure:
     """A figure. ``meta`` tells the page's script what it may filter and mark: see ``static/draw.js``."""
     base = {
         "title": {"text": title, "x": 0, "xref": "container", "y": 1, "yanchor": "top", "pad": {"t": 8, "l": 4}},
         "font": {"size": 11, "family": "system-ui, sans-serif"},
         "paper_bgcolor": "rgba(0,0,0,0)",
         "plot_bgcolor": "rgba(0,0,0,0)",
-        "margin": {"l": 10, "r": 10, "t": 50, "b": 36},
+        # Fixed, because Plotly draws everything again each time that it adjusts a margin.
+        "margin": {"l": left, "r": 56 if "coloraxis" in layout else 12, "t": 50, "b": bottom, "autoexpand": False},
         "legend": {
             "orientation": "h",
             "x": 0,

@@ -22,7 +22,7 @@ class Detail:
     Without ``every_step``, only one sample from each column can be chosen.
     """
 
-    columns: int = 300
+    columns: int = 200
     histograms: int = 100
     units: int = 128
     pictures: int = 10_000
@@ -141,11 +141,12 @@ class Timeline:
 
     @cached_property
     def images(self) -> pd.DataFrame:
-        """The pictures that are shown."""
+        """The pictures that are shown, each with the name of its layer."""
         if not self.detail.pictures:
             return pd.DataFrame(columns=["step", "kind", "name", "png"])
         images = self.run.images(stage=self.stage)
         steps = images["step"].unique()[::-1]
+        images["name"] = [self.layer_of("activation", name) for name in images["name"]]
         return images[images["step"].isin(steps[spread(len(steps), self.detail.pictures)])]
 
     @cached_property

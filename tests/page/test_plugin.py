@@ -8,7 +8,7 @@ import pytest
 from tensorboard.plugins.base_plugin import TBContext
 from werkzeug.test import Client
 
-from lightning_probe.page.library import parse_spec
+from lightning_probe.page.library import Library, parse_spec
 from lightning_probe.page.plugin import ProbePlugin
 from lightning_probe.store.writer import RunWriter
 from tests.store.samples import make_sample, write_run
@@ -112,3 +112,13 @@ def test_a_malformed_request_is_refused_and_an_unknown_piece_is_null(tmp_path):
         assert get(*path).status_code == 400
     for path in ("map", "run", "train", "activation", "step"), ("tensor", "run", "val", "activation", "net.0"):
         assert get(*path).text == "null"
+
+
+def test_opening_tensorboard_reads_the_newest_run_ahead(tmp_path):
+    write_run(tmp_path / "run", steps=[0], blocks=1)
+    library = Library({str(tmp_path): ""})
+    library.read_newest()
+    for file in tmp_path.rglob("*.arrows"):
+        file.write_bytes(b"")
+    details = json.loads(library.answer(["tensor", "run", "train", "activation", "net.0"]))
+    assert list(details["figures"]) == ["values", "magnitudes", "units"]

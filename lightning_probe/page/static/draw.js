@@ -3,6 +3,8 @@
 //   steps: its x axis is the step, which can be marked and clicked
 //   span:  how much its colour scale covers
 
+const CONFIG = { displaylogo: false, modeBarButtons: [["resetScale2d", "toImage"]] };
+
 function make(tag, properties = {}, ...children) {
   const element = Object.assign(document.createElement(tag), properties);
   element.append(...children);
@@ -77,8 +79,8 @@ function marks({ rows, steps }, view, { color, backgroundColor }) {
 }
 
 // `view` holds the filter, the chosen step, layer and name, and `pick`, which is told of clicks.
-async function draw(box, figure, view) {
-  if (figure?.layout.meta.rows && view.filter) figure = keepRows(figure, view.filter);
+async function draw(box, whole, view) {
+  const figure = whole?.layout.meta.rows && view.filter ? keepRows(whole, view.filter) : whole;
   if (!figure || figure.layout.meta.rows?.length === 0) {
     const textContent = figure ? "No layer matches the filter." : "This run did not record that.";
     return clear(box, make("p", { className: "hint", textContent }));
@@ -86,21 +88,23 @@ async function draw(box, figure, view) {
   await window.plotlyLoaded; // The tab fetches its first figures while Plotly is still loading.
   const fresh = !box.querySelector(".js-plotly-plot");
   if (fresh) clear(box, make("div"));
-  const plot = box.firstChild;
-  const layout = structuredClone(figure.layout); // Plotly writes into it.
+  const plot = Object.assign(box.firstChild, { pick: view.pick });
   const theme = getComputedStyle(box.closest(".card"));
+  const shapes = [...(figure.layout.shapes ?? []), ...marks(figure.layout.meta, view, theme)];
+  const looks = [whole, view.filter, theme.color, plot.clientWidth];
+  if (plot.looks?.every((look, at) => look === looks[at])) return Plotly.relayout(plot, { shapes }); // Much quicker.
+  plot.looks = looks;
+
+  const layout = { ...structuredClone(figure.layout), shapes, width: plot.clientWidth }; // Plotly writes into it.
   layout.font.color = theme.color;
-  layout.shapes = [...(layout.shapes ?? []), ...marks(layout.meta, view, theme)];
-  layout.modebar = { bgcolor: "rgba(0,0,0,0)", color: "#8b909a", activecolor: layout.font.color };
+  layout.modebar = { bgcolor: "transparent", color: "#8b909a", activecolor: theme.color };
   layout.uirevision = view.subject; // A zoom outlives new samples, but not a change of subject.
   plot.style.height = `${layout.height}px`;
-  layout.width = plot.clientWidth;
-  plot.pick = view.pick;
-  await Plotly.react(plot, figure.data, layout, { displaylogo: false, modeBarButtons: [["resetScale2d", "toImage"]] });
+  await Plotly.react(plot, figure.data, layout, CONFIG);
   if (!fresh) return;
   plot.on("plotly_click", ({ points: [point] }) => {
     const { rows, steps } = plot.layout.meta;
     const row = rows?.[plot.layout.yaxis.categoryarray.indexOf(point.y)];
-    plot.pick({ ...(steps && { step: point.x }), ...(row && { layer: row[0], name: row[1] }) });
+    plot.pick({ ...(steps && { step: point.x }), ...(row && { layer: row[0], name: row[1], reveal: true }) });
   });
 }

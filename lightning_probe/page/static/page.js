@@ -21,7 +21,7 @@ function start(source) {
   let runs, steps = [], drawing = false, stale = false;
 
   function get(...path) {
-    const key = JSON.stringify([runs[path[1]], path]); // With the run's stamp, which changes as it grows.
+    const key = JSON.stringify([runs.get(path[1]), path]); // With the run's stamp, which changes as it grows.
     const piece = cache.get(key) ?? source(...path);
     cache.delete(key);
     cache.set(key, piece);
@@ -47,12 +47,12 @@ function start(source) {
   }
 
   async function render() {
-    const names = Object.keys(runs).sort((a, b) => a.localeCompare(b, undefined, { numeric: true }));
+    const names = [...runs.keys()].sort((a, b) => a.localeCompare(b, undefined, { numeric: true }));
     $("#empty").hidden = names.length > 0;
     $("header").hidden = $("main").hidden = !names.length;
     if (!names.length) return;
     const pairs = (values) => values.map((value) => [value, value]);
-    state.run = offer("#run", pairs(names), state.run ?? Object.keys(runs).at(-1));
+    state.run = offer("#run", pairs(names), state.run ?? [...runs.keys()].at(-1));
     const other = offer("#other", [["", "nothing"], ...pairs(names.filter((name) => name !== state.run))], state.other);
     const chosen = other ? [state.run, other] : [state.run];
     const outlines = await Promise.all(chosen.map((run) => get("outline", run)));
@@ -89,7 +89,8 @@ function start(source) {
     }));
     await shareAxes([...main.querySelectorAll(".profile")], ["xaxis", "xaxis2", "xaxis3"]);
     await shareAxes([...main.querySelectorAll(".map")], ["xaxis"]);
-    if (state.reveal) $(".layer").scrollIntoView({ behavior: "smooth", block: "nearest" });
+    const unseen = $(".layer").getBoundingClientRect().top > innerHeight - 120;
+    if (state.reveal && unseen) $(".layer").scrollIntoView({ behavior: "smooth", block: "nearest" });
     state.reveal = false;
   }
 
@@ -147,9 +148,9 @@ function start(source) {
     },
     async refresh() {
       try {
-        const now = Object.assign(Object.create(null), Object.fromEntries(await source("runs")));
-        if (JSON.stringify(now) === JSON.stringify(runs) && !$("#status").textContent) return;
-        runs = now;
+        const now = await source("runs");
+        if (runs && JSON.stringify(now) === JSON.stringify([...runs]) && !$("#status").textContent) return;
+        runs = new Map(now);
         await set({});
       } catch (error) {
         complain(error);

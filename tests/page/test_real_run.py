@@ -1,0 +1,52 @@
+import json
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lightning_probe import ActivationProbe, load
+from lightning_probe.page.pieces import Pieces, encode
+from lightning_probe.page.timeline import Detail
+from tests.page.runs import trace
+
+
+class Root(nn.Module):
+    offset = 1.0
+
+    def forward(self, x):
+        return (x + self.offset).sqrt()
+
+
+class BreaksAtStepThree(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Conv2d(1, 2, 3), nn.ReLU(), Root(), nn.Flatten(), nn.Linear(72, 1))
+
+    def training_step(self, batch, index):
+        self.net[2].offset = -100.0 if index == 3 else 1.0
+        return self.net(batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+
+
+def test_a_real_runs_first_nan_leads_to_the_cell_where_it_began(tmp_path):
+    torch.manual_seed(0)
+    probe = ActivationProbe(every_n_steps=1, log_dir=str(tmp_path))
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = Trainer(accelerator="cpu", max_epochs=1, callbacks=[probe], **quiet)
+    trainer.fit(BreaksAtStepThree(), DataLoader(torch.randn(20, 1, 8, 8), batch_size=4))
+
+    pieces = Pieces(load(tmp_path), Detail())
+    built = {path: json.loads(encode(pieces.get(*path), digits=3)) for path in pieces.paths()}
+    view = built["outline",]["findings"][0]["view"]
+    assert (view["layer"], view["step"]) == ("net.2", 3)
+    cells = trace(built["map", view["stage"], view["signal"], view["statistic"]], "non-finite", "heatmap")
+    column, row = np.argwhere(np.array(cells["z"], float).T > 0)[0]
+    assert (cells["y"][row].strip(), cells["x"][column]) == ("net.2", 3)
+    assert {picture["caption"] for picture in built["pictures", "train", "net.0", 0]} == {
+        "Features at step 0",
+        "Kernels at step 0",
+    }
