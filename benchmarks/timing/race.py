@@ -60,8 +60,7 @@ class _Turn(pl.Callback):
 def fit(workload: Workload, built: Built, rival: str, steps: int, folder: str) -> Callable[[], None]:
     """A fit of ``steps`` steps under a rival, ready to call."""
     network, inputs, targets = built
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    logging.getLogger("lightning.fabric").setLevel(logging.ERROR)
+    logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", ProbeWarning)  # A probe that skipped its work would look fast.
     trainer = pl.Trainer(

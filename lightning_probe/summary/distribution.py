@@ -15,7 +15,8 @@ from lightning_probe.summary.table import Table
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 
-_LONG = 8192
+_LONG = 2048
+_VALUES_A_THREAD = 200_000
 
 
 class Distributions:
@@ -109,7 +110,7 @@ def _sort(rows: Sequence[Values], threads: int) -> None:
             values.sort()
 
     long = [values for values in rows if len(values) >= _LONG]
-    threads = max(1, min(threads, len(long) // 8))
+    threads = max(1, min(threads, sum(map(len, long)) // _VALUES_A_THREAD))
     with ThreadPoolExecutor(threads) as pool:
         others = pool.map(sort_each, [long[thread::threads] for thread in range(1, threads)])
         sort_each(long[::threads])

@@ -1,7 +1,9 @@
 """Summaries of tensors on the host, where they are rescaled, renamed and merged across ranks."""
 
+import sys
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from hashlib import blake2b
 from typing import Any
 
@@ -81,7 +83,7 @@ class Summaries:
         subsets, units = [_NOTHING] * len(table), list[Values | None]([None] * len(table))
         for row in np.flatnonzero(table["count"]).tolist():
             subset, each = self.subsets[row], self.units[row]
-            subsets[row] = subset if len(subset) <= _EXACT else _thin(_ordered(subset))
+            subsets[row] = _thin(subset)
             offset = unit_offsets.get(self.keys[row], 0)
             if each is not None and offset + each.shape[1] <= MAX_UNITS:
                 units[row] = _padded(each, offset, offset + each.shape[1])
@@ -107,7 +109,10 @@ class Summaries:
                 subset = (
                     other.subsets[j] if factor_a == factor_b else other.subsets[j] * np.float64(factor_b / factor_a)
                 )
-                subsets[i] = _pool_subsets(subsets[i], nonzero_a, subset, nonzero_b)
+                if len(subsets[i]) == count_a and len(subset) == count_b:  # Both are whole, so they need no weights.
+                    subsets[i] = _thin(np.concatenate([subsets[i], subset]))
+                else:
+                    subsets[i] = _pool_subsets(subsets[i], nonzero_a, subset, nonzero_b)
                 units[i] = _pool_units(units[i], other.units[j], sharded)
         table = np.concatenate([self.table, extra.table])
         table[mine] = both
@@ -120,8 +125,12 @@ class Summaries:
 
 def marks_for(dtype: np.dtype[Any]) -> Values:
     """Where, among sorted values, the finite negative ones start and stop, and then the finite positive ones."""
+    return _marks(dtype, flushed=sys.float_info.min / 2 == 0)  # As under ``torch.set_flush_denormal``.
+
+
+@lru_cache
+def _marks(dtype: np.dtype[Any], *, flushed: bool) -> Values:
     limits = np.finfo(dtype)
-    flushed = limits.smallest_subnormal == 0  # As under ``torch.set_flush_denormal``.
     return np.array([limits.min, 0, limits.tiny if flushed else limits.smallest_subnormal, np.inf], dtype)
 
 
@@ -137,7 +146,8 @@ def _ordered(subset: Values) -> Values:
     return values[first:last] if zero == positive else np.concatenate([values[first:zero], values[positive:last]])
 
 
-def _thin(ordered: Values) -> Values:
+def _thin(subset: Values) -> Values:
+    ordered = subset if len(subset) <= _EXACT else _ordered(subset)
     if len(ordered) <= _EXACT:
         return ordered
     return ordered[np.arange(1, 2 * _THINNED, 2) * len(ordered) // (2 * _THINNED)]
@@ -150,7 +160,6 @@ def _pool_subsets(a: Values, count_a: int, b: Values, count_b: int) -> Values:
         return a if len(a) else b
     values = np.concatenate([a, b])
     if count_a * len(b) == count_b * len(a):
-        values.sort()
         return _thin(values)
     order = values.argsort(kind="stable")
     covered = np.where(order < len(a), count_a / len(a), count_b / len(b)).cumsum()

@@ -19,6 +19,7 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype is torch.float64 else torch.float32
 
 
+@lru_cache
 def moment_dtype(device: torch.device) -> torch.dtype:
     """The dtype of the header's real numbers. Apple's GPUs have no float64."""
     return torch.float32 if device.type == "mps" else torch.float64
