@@ -1,5 +1,6 @@
 """The runs that the tab may show: those under TensorBoard's log directories, and nothing else."""
 
+import json
 import re
 import threading
 from collections.abc import Mapping, Sequence
@@ -51,10 +52,12 @@ class Library:
 
     def read_newest(self) -> None:
         """Read what the first view needs. Whatever is wrong with the run is told when the page asks for it."""
-        with self._lock, suppress(OSError, ValueError):
-            self._list()
-            for run in list(self._entries)[-1:]:
-                self._pieces(run).warm_up()
+        with suppress(OSError, ValueError):
+            for run, _ in json.loads(self.answer(["runs"]))[-1:]:
+                with self._lock:
+                    paths = self._pieces(run).first_paths()
+                for kind, *rest in paths:
+                    self.answer([kind, run, *rest])
 
     def _list(self) -> None:
         found = []

@@ -75,10 +75,12 @@ class Pieces:
                 yield from (("pictures", stage, layer, step) for step in steps)
         yield ("outline",)  # Last, when every table has been read and its problems are known.
 
-    def warm_up(self) -> None:
-        """Build one piece of each kind, so that the tables behind them are in memory."""
-        for path in {path[0]: path for path in reversed(list(self.paths()))}.values():
-            self.get(*path)
+    def first_paths(self) -> list[tuple[Any, ...]]:
+        """One path of each kind. Between them, they read every table."""
+        first: dict[str, tuple[Any, ...]] = {}
+        for path in self.paths():
+            first.setdefault(path[0], path)
+        return list(first.values())
 
     def _outline(self) -> dict[str, Any]:
         stages = {stage: _choices(timeline) for stage, timeline in self.timelines.items()}

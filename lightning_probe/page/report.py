@@ -46,8 +46,11 @@ def write_report(log_dirs: PathLike | Iterable[PathLike], output: PathLike, imag
 
 def report_html(run: Run, images: bool = False) -> str:
     """The page, with as much detail as fits in `LIMIT`."""
-    plotly = plotly_script()
-    pieces = json.dumps(_fitted(run, images, LIMIT - len(plotly)), separators=(",", ":")).replace("<", "\\u003c")
+    pieces = _fitted(run, images, room=LIMIT - len(_document(run, "").encode()))
+    return _document(run, json.dumps(pieces, separators=(",", ":")).replace("<", "\\u003c"))
+
+
+def _document(run: Run, pieces: str) -> str:
     return f"""<!DOCTYPE html>
 <html lang="en">
 <meta charset="utf-8">
@@ -58,7 +61,7 @@ def report_html(run: Run, images: bool = False) -> str:
 <body>
 {asset("page.html")}
 <script type="application/json" id="pieces">{pieces}</script>
-<script>{plotly}</script>
+<script>{plotly_script()}</script>
 <script type="module">{script("report")}</script>
 </html>
 """

@@ -86,7 +86,7 @@ def figure(
         },
         "showlegend": True,
         "hovermode": "closest",
-        "height": 280,
+        "height": 320,
         "meta": meta,
     }
     return {"data": data, "layout": base | layout}

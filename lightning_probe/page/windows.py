@@ -25,29 +25,32 @@ class Windows:
         return np.fmax.reduceat(values, self.starts)
 
     def extreme(self, values: Floats, log: bool) -> Floats:
-        """Each window's least or greatest value along the first axis, whichever is further from the window's mean."""
+        """Each window's least or greatest value along the first axis, whichever is further from the usual there."""
         if not self.thinned:
             return values
         low, high = np.fmin.reduceat(values, self.starts), self.greatest(values)
         with np.errstate(all="ignore"):
-            mean = self._mean(_warp(values, log))
+            mean = self._usual(_warp(values, log))
             return np.where(mean - _warp(low, log) > _warp(high, log) - mean, low, high)
 
     def oddness(self, values: Floats, log: bool) -> Floats:
-        """How far each value is from its window's mean."""
+        """How far each value is from the usual around it."""
         with np.errstate(all="ignore"):
             warped = _warp(values, log)
-            return np.abs(warped - np.repeat(self._mean(warped), self.sizes, axis=0))
+            return np.abs(warped - np.repeat(self._usual(warped), self.sizes, axis=0))
 
     def best(self, scores: Floats) -> NDArray[np.intp]:
         """The position of each window's highest score; NaN is the lowest."""
         window = np.repeat(np.arange(len(self.starts)), self.sizes)
         return np.lexsort((-scores, window))[self.starts]
 
-    def _mean(self, values: Floats) -> Floats:
+    def _usual(self, values: Floats) -> Floats:
+        """The median of a window's mean and its neighbours'. Its own mean lies halfway to a spike if it holds two."""
         known = np.isfinite(values)
         total = np.add.reduceat(np.where(known, values, 0), self.starts)
-        return total / np.add.reduceat(known, self.starts, dtype=np.int32)
+        own = total / np.add.reduceat(known, self.starts, dtype=np.int32)
+        before, after = np.concatenate([own[:1], own[:-1]]), np.concatenate([own[1:], own[-1:]])
+        return np.fmax(np.fmin(before, after), np.fmin(np.fmax(before, after), own))
 
 
 def thin_line(x: NDArray[Any], y: Floats, limit: int, log: bool = True) -> tuple[NDArray[Any], Floats]:

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -52,16 +53,16 @@ def test_thinning_keeps_a_spike_a_dip_a_nan_and_the_step_of_a_finding(tmp_path):
     assert trace(magnitudes, "largest")["y"].max() == 1e3
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
-@given(st.integers(1, 400), st.integers(1, 40), st.data())
-def test_a_lone_spike_survives_any_thinning(count, limit, data):
-    at, values = data.draw(st.integers(0, count - 1)), np.random.default_rng(count).uniform(1, 1.1, count)
-    values[at] = data.draw(st.sampled_from([1e-4, 1e4]))
-    x, y = thin_line(np.arange(count), values, limit)
-    assert at in x
-    np.testing.assert_equal(y, values[x])
-    assert len(x) <= limit + 2
-    assert values[at] in Windows(count, limit).extreme(values, log=True)
+@pytest.mark.parametrize(("count", "limit"), [(1, 5), (9, 20), (15, 10), (20, 10), (50, 7), (40, 1)])
+def test_a_lone_spike_or_dip_survives_thinning_wherever_it_is(count, limit):
+    for at, spike in product(range(count), (1e-4, 1e4)):
+        values = np.random.default_rng(at).uniform(1, 1.1, count)
+        values[at] = spike
+        x, y = thin_line(np.arange(count), values, limit)
+        assert at in x
+        np.testing.assert_equal(y, values[x])
+        assert len(x) <= limit + 2
+        assert spike in Windows(count, limit).extreme(values, log=True)
 
 
 def test_the_profile_gives_the_chosen_steps_values_by_layer(tmp_path):

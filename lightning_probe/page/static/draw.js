@@ -91,7 +91,7 @@ async function draw(box, whole, view) {
   const plot = Object.assign(box.firstChild, { pick: view.pick });
   const theme = getComputedStyle(box.closest(".card"));
   const shapes = [...(figure.layout.shapes ?? []), ...marks(figure.layout.meta, view, theme)];
-  const looks = [whole, view.filter, theme.color, plot.clientWidth];
+  const looks = [whole, view.subject, view.filter, theme.color, plot.clientWidth];
   if (plot.looks?.every((look, at) => look === looks[at])) return Plotly.relayout(plot, { shapes }); // Much quicker.
   plot.looks = looks;
 

@@ -80,7 +80,7 @@ function start(source) {
       if (!part) return;
       const view = { ...state, run, stage, signal, step: stepIn(part.steps), pick: ask };
       view.layer ??= outlines[0].stages[stage].start;
-      view.subject = JSON.stringify([run, stage, signal, state.filter]);
+      view.subject = JSON.stringify([chosen, stage, signal, state.filter]);
       await Promise.all([
         maps.then((figures) => draw($(".map", column), figures[at], view)),
         get("profile", run, stage, view.step).then((figure) => draw($(".profile", column), figure, view)),
