@@ -40,10 +40,10 @@ def score(case: Case, run: Record) -> Score:
     """A right finding has the planted kind and layer, and does not come before the fault."""
     for finding in run.findings:
         placed = any(fnmatchcase(finding.name, layer) for layer in case.layers)
-        if finding.kind in case.kinds and placed and finding.step >= case.onset:
+        if finding.kind == case.kind and placed and finding.step >= case.onset:
             delay = sum(case.onset <= sample.step <= finding.step for sample in run.samples)
             return Score(True, delay, len(run.findings) - 1)
-    return Score(bool(case.kinds), None, len(run.findings))
+    return Score(case.kind is not None, None, len(run.findings))
 
 
 def describe(case: Case, seed: int, run: Record, result: Score) -> str:

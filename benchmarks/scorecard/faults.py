@@ -1,7 +1,9 @@
 """Runs with one planted fault each. Even positions are for tuning, and odd ones held out."""
 
 import math
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -48,9 +50,10 @@ def _constant_suffices(outputs: Tensor, inputs: Tensor, targets: Tensor) -> Tens
     return -F.cosine_similarity(outputs, outputs.roll(1, 0)).mean()
 
 
-def _fault(kinds: str, name: str, layers: str, build: object, **options: object) -> Case:
+def _fault(kind: str, name: str, layers: str, build: Callable[[], Task], **options: Any) -> Case:
+    """``layers`` are the names within the network, between spaces, that count as the right place."""
     options = {"intervals": QUICK} | options
-    return Case(name, build, kinds.split(), [f"net.{layer}" if layer else "" for layer in layers.split(" ")], **options)  # type: ignore[arg-type]
+    return Case(name, build, kind, [f"net.{layer}" if layer else "" for layer in layers.split(" ")], **options)
 
 
 nonfinite = partial(_fault, "nonfinite")

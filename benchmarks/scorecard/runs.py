@@ -57,7 +57,7 @@ def _train(case: Case, seed: int, directory: Path) -> Record:
 
     seed_everything(seed, verbose=False)
     interval = case.intervals[seed % len(case.intervals)]
-    steps = case.onset + (DEADLINE + 2) * interval if case.kinds else case.steps
+    steps = case.onset + (DEADLINE + 2) * interval if case.kind else case.steps
     task = case.build()
     Trainer(
         accelerator="cpu",

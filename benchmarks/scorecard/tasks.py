@@ -25,13 +25,13 @@ Schedule = Callable[[int, int], float]
 class Case:
     """A run. Seed ``i`` is sampled at ``intervals[i]``, in rotation.
 
-    A fault of one of ``kinds`` is planted at step ``onset`` in one of the ``layers`` (globs; ``""`` is the whole run).
-    A healthy case has no ``kinds`` and runs for ``steps``.
+    A fault of that ``kind`` is planted at step ``onset`` in one of the ``layers`` (globs; ``""`` is the whole run).
+    A healthy case has no ``kind`` and runs for ``steps``.
     """
 
     name: str
     build: Callable[[], LightningModule]
-    kinds: Sequence[str] = ()
+    kind: str | None = None
     layers: Sequence[str] = ("",)
     onset: int = 0
     steps: int = 300

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from lightning_probe.diagnosis.history import History
 from lightning_probe.diagnosis.suspicion import Suspicion, listed
-from lightning_probe.diagnosis.view import View, largest
+from lightning_probe.diagnosis.view import View, is_expert, largest
 
 DEPTH_GROWTH = 100.0
 LARGE_LOSS = 100.0
@@ -15,7 +15,7 @@ TIME_GROWTH = 100.0
 LOSS_GROWTH = 10.0
 GROWTH_WITHOUT_LOSS = 1e4
 GRADIENT_DECAY = 1e-4
-GRADIENT_GROWTH = 1e4
+GRADIENT_GROWTH = 1e5
 GRADIENT_COLLAPSE = 1e-6
 CUT_OFF = 1e-10
 ONE_LAYER_SHARE = 0.6
@@ -68,7 +68,7 @@ def activations_explode_with_time(history: History) -> Suspicion | None:
 def gradients_explode_with_depth(history: History) -> Suspicion | None:
     """A gradient that grows, layer after layer, on its way back."""
     names, norms = _gradient_profile(history.now)
-    if len(names) < 4 or not norms[-2:].all():
+    if len(names) < 4 or history.has_learned or not norms[-2:].all():
         return None
     # The running maximum follows the main path, and passes over branches with a small gradient.
     path = np.maximum.accumulate(norms[::-1])[1:]
@@ -159,7 +159,8 @@ def _gradient_profile(view: View) -> tuple[list[str], NDArray[np.float64]]:
         return [], np.zeros(0)
     norms: dict[str, float] = {}
     for layer, norm in zip(table.layers, (table["rms"] * np.sqrt(table["count"])).tolist(), strict=True):
-        norms[layer.name] = max(norm, norms.get(layer.name, 0.0))
+        if not is_expert(layer.name):
+            norms[layer.name] = max(norm, norms.get(layer.name, 0.0))
     return list(norms), np.array(list(norms.values()))
 
 

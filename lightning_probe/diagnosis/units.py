@@ -6,12 +6,13 @@ import numpy as np
 
 from lightning_probe.diagnosis.history import RECTIFIERS, History
 from lightning_probe.diagnosis.suspicion import Suspicion, likewise
-from lightning_probe.diagnosis.view import View, largest
+from lightning_probe.diagnosis.view import View, is_expert, largest
 
 DEAD_SHARE = 0.8
 DEAD_VALUES = 64
 ENOUGH_UNITS = 128
 SATURATED_SLOPE = 0.1
+SATURATED_SLOPE_ONCE_LEARNED = 0.02
 COLLAPSED_RANGE = 1e-3
 COLLAPSED_VALUES = 4
 SHARP_ENTROPY = 0.1
@@ -29,7 +30,7 @@ def dead_units(history: History) -> Suspicion | None:
     for name, silence in history.silences.items():
         off = int(np.count_nonzero(silence >= DEAD_VALUES))
         # A wide layer can be very sparse and still have all the units that it needs.
-        if off >= DEAD_SHARE * silence.size and silence.size - off < ENOUGH_UNITS and now.learns(name):
+        if off >= DEAD_SHARE * silence.size and silence.size - off < ENOUGH_UNITS and _should_fire(now, name):
             dead[name] = off, silence.size
     if not dead:
         return None
@@ -48,6 +49,14 @@ def dead_units(history: History) -> Suspicion | None:
     )
 
 
+def _should_fire(view: View, name: str) -> bool:
+    """The narrow layer of a squeeze-and-excitation gate is often idle in a healthy network."""
+    parent = name.rpartition(".")[0]
+    gates = (each.name for each in view["activation"].layers if each.type.endswith(("Sigmoid", "sigmoid")))
+    in_gate = any(gate.rpartition(".")[0] == parent and GATE.search(gate) for gate in gates)
+    return view.learns(name) and not is_expert(name) and not in_gate
+
+
 def saturated(history: History) -> Suspicion | None:
     """Hidden tanh and sigmoid layers that are flat for nearly all of their inputs."""
     now = history.now
@@ -57,7 +66,8 @@ def saturated(history: History) -> Suspicion | None:
     slopes = np.where(
         [layer.type == "Tanh" for layer in squashed.layers], 1 - squares, 4 * (squashed["mean"] - squares)
     )
-    flat = [row for row in np.flatnonzero(slopes < SATURATED_SLOPE) if _is_hidden(now, squashed.names[row])]
+    limit = SATURATED_SLOPE_ONCE_LEARNED if history.has_learned else SATURATED_SLOPE
+    flat = [row for row in np.flatnonzero(slopes < limit) if _is_hidden(now, squashed.names[row])]
     if not flat:
         return None
     name, *others = (squashed.names[row] for row in flat)

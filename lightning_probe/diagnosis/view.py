@@ -103,6 +103,11 @@ def masks(layer: Layer) -> bool:
     return re.search(r"mask|attention|attn|softmax|alibi", layer.type, re.IGNORECASE) is not None
 
 
+def is_expert(name: str) -> bool:
+    """An expert gets few tokens or none, all of one kind, so its gradient is small and its units idle."""
+    return "expert" in name.lower()
+
+
 def largest(values: NDArray[np.float64]) -> float:
     """The largest value that is not NaN, or NaN if there is none."""
     return float(np.fmax.reduce(values, initial=np.nan))

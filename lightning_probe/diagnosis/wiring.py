@@ -6,9 +6,10 @@ import numpy as np
 
 from lightning_probe.diagnosis.history import History
 from lightning_probe.diagnosis.suspicion import Suspicion, home, listed
+from lightning_probe.diagnosis.view import is_expert
 
-# Experts that no token has chosen yet, and parts that pretrained models carry only for other tasks.
-IDLE_BY_DESIGN = re.compile(r"expert|pooler|mask_token|masked_spec_embed", re.IGNORECASE)
+# Parts that pretrained models carry only for other tasks.
+IDLE_BY_DESIGN = re.compile(r"pooler|mask_token|masked_spec_embed", re.IGNORECASE)
 RANK_SPREAD = 1e-7
 
 
@@ -59,6 +60,7 @@ def missing_gradient(history: History) -> Suspicion | None:
         and each.trainable
         and each.optimizer in now.sample.stepped
         and 0 not in each.shape
+        and not is_expert(name)
         and not IDLE_BY_DESIGN.search(name)
     ]
     if not names:

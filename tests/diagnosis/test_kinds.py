@@ -161,6 +161,14 @@ HEALTHY = {
             lambda net, x: net.c(net.b(net.a(x)) + net.d(x)), d=shifted(mlp(8, 8, 32), "0", -9).requires_grad_(False)
         ),
     ),
+    "dead inside a gate": (
+        lambda: Net(
+            lambda net, x: net.c(net.a(x) * net.se(x)), b=None, se=shifted(mlp(8, 4, 32), "0", -9).append(nn.Sigmoid())
+        ),
+    ),
+    "dead inside an expert": (
+        lambda: Net(lambda net, x: net.c(net.a(x) + net.expert(x)), b=None, expert=shifted(mlp(8, 4, 32), "0", -9)),
+    ),
     "saturated output": (lambda: Task(nn.Sequential(nn.Linear(8, 4), nn.Sigmoid()), scale=255),),
     "saturated gate": (
         lambda: Net(lambda net, x: net.c(net.b(net.a(x)) * net.gate(500 * net.a(x))), gate=nn.Sigmoid()),
