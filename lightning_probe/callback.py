@@ -183,7 +183,7 @@ class ActivationProbe(Options, pl.Callback, standalone.Callback):  # type: ignor
                 destination = Destination(place, first_step, self._diagnosis, self.max_cards, self._failures)
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         training = Training(
-            module,
+            trainer.model,
             lambda: trainer.optimizers,
             _ranks(trainer),
             scaler,

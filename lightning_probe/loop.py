@@ -17,9 +17,8 @@ from lightning_probe.arguments import some_of
 from lightning_probe.diagnosis import Diagnosis
 from lightning_probe.failures import Failures
 from lightning_probe.hooks import passes
-from lightning_probe.hooks.select import unwrapped
 from lightning_probe.internals.lightning import fabric_scaler
-from lightning_probe.internals.torch import loss_scale, never_compiled_alone, unobserved
+from lightning_probe.internals.torch import never_compiled_alone
 from lightning_probe.options import Options
 from lightning_probe.output.destination import Destination, Place
 from lightning_probe.probe import Engine, Training
@@ -67,10 +66,12 @@ class Probe:
             raise TypeError(f"scaler got {scaler!r}. It takes a torch.amp.GradScaler.")
         if not isinstance(first_step, int) or first_step < 0:
             raise ValueError(f"first_step got {first_step!r}. It takes the number of steps already done.")
+        if log_dir is None:
+            raise TypeError("log_dir got None. It takes a path or an fsspec URL.")
         self._options = Options(log_dir=log_dir, **options)
         self._options.check(model)
         self._place = Place(os.fspath(log_dir))
-        self._model = unwrapped(model)
+        self._model = model
         self._optimizers = [_bare(one) for one in given]
         self._scaler = fabric_scaler(given[0]) if scaler is None else scaler
         self._failures = Failures()
@@ -138,11 +139,10 @@ class Probe:
 
     def _on_pass(self, backward: passes.Pass) -> None:
         if self._engine is not None and backward.trains and not backward.nested:
-            with self._failures.guard("watch the loss"), unobserved():
-                scale = loss_scale(self._scaler)
-                for root in backward.roots:
-                    if isinstance(root, Tensor):
-                        self._engine.note_loss(root if scale is None else root.detach() / scale)
+            repeats_closure = self._depth.total() and not self._in_closure
+            for root in () if repeats_closure else backward.roots:
+                if isinstance(root, Tensor):
+                    self._engine.note_loss(root)
             backward.cleanup.callback(self._after_backward, self._engine, backward)
 
     def _after_backward(self, engine: Engine, backward: passes.Pass) -> None:

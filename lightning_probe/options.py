@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torchmetrics import Metric
 
 from lightning_probe.arguments import positive, some_of, switch, takes
 from lightning_probe.diagnosis import KINDS
@@ -81,7 +82,7 @@ class Options:
     images_every_n_steps: int | None = None
     draw_inputs: bool = False
     stages: str | Sequence[str] = ("train",)
-    statistics: Mapping[str, Any] | None = None
+    statistics: Mapping[str, Statistic | Metric | Callable[[Tensor], Any]] | None = None
     attention: bool = True
     watch: bool = True
     rules: Sequence[Callable[..., Any]] = ()

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from lightning_probe.assembly import Assembly, with_totals
 from lightning_probe.failures import Failures
 from lightning_probe.hooks import shards, taps
-from lightning_probe.hooks.select import clean_name
+from lightning_probe.hooks.select import clean_name, unwrapped
 from lightning_probe.internals.torch import loss_scale, unobserved
 from lightning_probe.options import Options
 from lightning_probe.output.destination import Destination
@@ -37,13 +37,18 @@ class Training:
     mid-step without saying so. ``schedulers`` are kept out of a rerun's reach.
     """
 
-    model: nn.Module
+    wrapped: nn.Module
     optimizers: Callable[[], Sequence[Optimizer]]
     ranks: Ranks
     scaler: Any = None
     automatic: bool = False
     mixed: bool = False
     schedulers: Callable[[], Sequence[Any]] = tuple
+
+    @property
+    def model(self) -> nn.Module:
+        """The model without its wrappers."""
+        return unwrapped(self.wrapped)
 
 
 class Engine:
@@ -71,7 +76,7 @@ class Engine:
         self._undo = ExitStack()
         self._undo.callback(taps.allow_compilation())
         with failures.guard("read how the model is sharded"):
-            shards.note_flat_shards(training.model)
+            shards.note_flat_shards(training.wrapped)
 
     def begin_batch(self, step: int, batch: Any = None) -> None:
         """A batch of ``step`` starts."""
@@ -87,9 +92,11 @@ class Engine:
             self._tracer.note_batch(batch, rerun)
 
     def note_loss(self, loss: Tensor) -> None:
-        """A backward pass starts from this unscaled loss."""
+        """A backward pass starts from this loss, which any scaler has multiplied."""
         if self._watching and self._reading is None:
-            self._watch.note_loss(loss)
+            with self._failures.guard("watch the loss"), unobserved():
+                scale = loss_scale(self._training.scaler)
+                self._watch.note_loss(loss if scale is None else loss.detach() / scale)
 
     def read_gradients(self, optimizer: Optimizer) -> None:
         """The gradients are as ``optimizer`` will get them, but for clipping. A later call replaces this one."""

@@ -148,7 +148,8 @@ class Recording:
 
     def finish(self) -> Part:
         """Bring everything to the host in one transfer. All ranks must call this together."""
-        part, arrays = Part(), {}
+        part = Part()
+        arrays: dict[str, dict[Hashable, NDArray[Any]]] = {}
         with self._failures.guard("summarise a sample"):
             part, arrays = self._collect()
         counted = self._placement.settle(part, self._failures)
@@ -185,6 +186,8 @@ class Recording:
         return Part(summaries.renamed([key[:2] for key in keys]), order=list(self._order)), arrays
 
     def _receive(self, signal: str, layer: str, suffix: str, tensor: Tensor, call: int) -> None:
+        if shards.is_partial(tensor):  # The sum would be a collective, and a hook may not run on every rank.
+            return
         key, module = (signal, layer + suffix), self.watched.layers[layer]
         local, first, sharded = shards.local_part(tensor)
         # A gradient has the units of its tensor, whatever has run in between.

@@ -22,6 +22,7 @@ class Calls:
 
     def start(self, who: Hashable, inputs: Named, signals: Collection[str], emit: Emit) -> None:
         """A module is called with ``inputs``."""
+        inputs = _distinct(inputs)
         _emit_values("input", inputs, signals, emit)
         if "input_grad" in signals:
             entries = [self.tags.enter(x, partial(emit, "input_grad", suffix)) for suffix, x in _in_graph(inputs)]
@@ -29,6 +30,7 @@ class Calls:
 
     def finish(self, who: Hashable, outputs: Named, signals: Collection[str], emit: Emit) -> None:
         """The module returns ``outputs``."""
+        outputs = _distinct(outputs)
         _emit_values("activation", outputs, signals, emit)
         if calls := self._entries.get(who):
             for entry in calls.pop():
@@ -45,6 +47,14 @@ class Calls:
         """Forget every call."""
         self.drop_unfinished()
         self.tags.clear()
+
+
+def _distinct(tensors: Named) -> Named:
+    """A tensor that stands in several places, as in self-attention's arguments, has one gradient and counts once."""
+    first: dict[int, tuple[str, Tensor]] = {}
+    for named in tensors:
+        first.setdefault(id(named[1]), named)
+    return list(first.values())
 
 
 def _emit_values(signal: str, tensors: Named, signals: Collection[str], emit: Emit) -> None:

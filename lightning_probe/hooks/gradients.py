@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from lightning_probe.hooks.passes import Pass
-from lightning_probe.internals.torch import is_wrapper, next_sequence_nr, sequence_nr, view_base
+from lightning_probe.internals.torch import is_traceable_wrapper, next_sequence_nr, sequence_nr, view_base
 
 Report = Callable[[Tensor], None]
 Guard = Callable[[Callable[..., None]], Callable[..., None]]
@@ -73,6 +73,7 @@ class GradientTags:
     def __init__(self) -> None:
         self._key = object()
         self._leaves: list[Node] = []
+        self._in_use = False
 
     def tag_output(self, tensor: Tensor, report: Report) -> None:
         """Report the gradient that ``tensor`` gets from everything that uses it from now on."""
@@ -94,11 +95,13 @@ class GradientTags:
     def clear(self) -> None:
         """Forget all tags, also those on graphs that live on."""
         for node in self._leaves:
-            node.metadata.pop(self._key, None)
-        self._key, self._leaves = object(), []
+            _notes(node).pop(self._key, None)
+        self._key, self._leaves, self._in_use = object(), [], False
 
     def hook(self, backward: Pass, guard: Guard) -> None:
         """Hook the pass, for every tagged tensor that it reaches. ``guard`` wraps each hook."""
+        if not self._in_use:
+            return
         consumers, tagged = self._walk(backward)
         shares: dict[Tag, list[_Share]] = {}
         whole: dict[Tag, tuple[Node, int]] = {}
@@ -112,7 +115,8 @@ class GradientTags:
                     whole.pop(tag, None)
                 shares.setdefault(tag, []).extend(mine)
         for tag, terms in shares.items():
-            if tag in whole:  # Autograd has the sum already.
+            # Autograd has the sum already, but `autograd.grad` does not run the nodes of its own inputs.
+            if tag in whole and backward.trains:
                 node, output_nr = whole[tag]
                 backward.cleanup.callback(node.register_prehook(guard(partial(_report, tag, output_nr))).remove)
                 continue
@@ -127,13 +131,13 @@ class GradientTags:
 
     def _tag(self, tensor: Tensor, report: Report, end: float) -> tuple[GradientEdge, Tag]:
         edge = get_gradient_edge(tensor)  # First: for a stale view this makes a node.
-        base = view_base(tensor)
+        base, self._in_use = view_base(tensor), True
         tag = Tag(report, next_sequence_nr(), end, _window(tensor), base is not None)
-        edge.node.metadata.setdefault(self._key, []).append((edge.output_nr, tag, False))
+        _notes(edge.node).setdefault(self._key, []).append((edge.output_nr, tag, False))
         if tensor.grad_fn is None:  # A leaf holds its node weakly, and may outlive the step.
             self._leaves.append(edge.node)
         if base is not None and base.grad_fn is not None and tag.window is not None:
-            base.grad_fn.metadata.setdefault(self._key, []).append((base.output_nr, tag, True))
+            _notes(base.grad_fn).setdefault(self._key, []).append((base.output_nr, tag, True))
         return edge, tag
 
     def _walk(self, backward: Pass) -> tuple[dict[tuple[Node, int], list[_Share]], list[tuple[Node, int, Tag, bool]]]:
@@ -144,7 +148,7 @@ class GradientTags:
         stack, tagged = list(seen), []
         while stack:
             node = stack.pop()
-            tagged += [(node, *tag) for tag in node.metadata.get(self._key, ())]
+            tagged += [(node, *tag) for tag in _notes(node).get(self._key, ())]
             for slot, (child, output_nr) in enumerate(node.next_functions):
                 if child is not None:
                     consumers.setdefault((child, output_nr), []).append(_Share(node, slot))
@@ -152,6 +156,11 @@ class GradientTags:
                         seen[child] = None
                         stack.append(child)
         return consumers, tagged
+
+
+def _notes(node: Any) -> dict[object, list[tuple[int, Tag, bool]]]:
+    """Under each owner's key: the node's output that is tagged, the tag, and whether that is the base of its view."""
+    return node.metadata
 
 
 def _root_edges(backward: Pass) -> Iterator[tuple[int, GradientEdge]]:
@@ -224,7 +233,7 @@ def _window(tensor: Tensor) -> Window | None:
     base = _owner(tensor)
     if tensor.layout != torch.strided or base.dtype != tensor.dtype or base.is_nested:
         return None
-    if is_wrapper(tensor) and not torch.compiler.is_compiling():
+    if is_traceable_wrapper(tensor):
         return None
     return Window(tuple(tensor.shape), tensor.stride(), tensor.storage_offset() - base.storage_offset())  # type: ignore[arg-type]
 
@@ -235,4 +244,4 @@ def _same_edge(tensor: Tensor, edge: GradientEdge) -> bool:
 
 def _owner_edge_is_tagged(base: Tensor, tag: Tag, key: object) -> bool:
     """False once the module has edited its input in place: later edits then reach the input through that one."""
-    return base.grad_fn is not None and any(entry[1] is tag for entry in base.grad_fn.metadata.get(key, ()))
+    return base.grad_fn is not None and any(entry[1] is tag for entry in _notes(base.grad_fn).get(key, ()))

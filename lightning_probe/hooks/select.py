@@ -195,7 +195,7 @@ def _matches(patterns: list[Pattern], name: str, module: nn.Module | None) -> bo
 
 
 def _is_class_path(pattern: str, module: nn.Module) -> bool:
-    """Whether ``pattern`` is the import path of the module's class, such as ``torch.nn.Conv2d``: YAML has no classes."""
+    """Whether ``pattern`` is the path of the module's class, such as ``torch.nn.Conv2d``, for use in YAML."""
     package, _, name = pattern.rpartition(".")
     kind = getattr(sys.modules.get(package), name, None)
     return isinstance(kind, type) and isinstance(module, kind)

@@ -19,13 +19,16 @@ def note_flat_shards(model: nn.Module) -> None:
 def local_part(tensor: Tensor, owner: Tensor | None = None) -> tuple[Tensor, bool, bool]:
     """This rank's part as a plain tensor, whether it is the first copy of that part, and whether it is a shard.
 
-    ``owner`` is the parameter, when ``tensor`` is its gradient. A plain tensor is whole and always the first copy.
+    ``owner`` is the parameter, when ``tensor`` is one or its gradient.
+    A plain tensor is whole and always the first copy.
     """
     if isinstance(tensor, DTensor):
-        if any(placement.is_partial() for placement in tensor.placements):
+        if is_partial(tensor):
             raise TypeError("this rank holds only one term of a sum over ranks")
         copies = [dim for dim, placement in enumerate(tensor.placements) if placement.is_replicate()]
         first = all(tensor.device_mesh.get_local_rank(dim) == 0 for dim in copies)
+        # A parameter whose mesh is only a slice of the ranks has a copy on every other slice.
+        first = first and (owner is None or 0 in tensor.device_mesh.mesh)
         return plain(tensor.detach().to_local()), first, len(copies) < tensor.device_mesh.ndim
     _, first, sharded = _flat.get(tensor if owner is None else owner, _WHOLE) if _flat else _WHOLE
     return plain(tensor), first, sharded
@@ -34,12 +37,17 @@ def local_part(tensor: Tensor, owner: Tensor | None = None) -> tuple[Tensor, boo
 _WHOLE = (None, True, False)
 
 
+def is_partial(tensor: Tensor) -> bool:
+    """Whether the tensor's values exist only as a sum over ranks that has not been done."""
+    return isinstance(tensor, DTensor) and any(placement.is_partial() for placement in tensor.placements)
+
+
 def summed(gradient: Tensor) -> Tensor:
     """``gradient`` with any pending sum over ranks done, which is a collective.
 
     Sequence parallelism leaves the gradients of its small norm weights in this state.
     """
-    if not isinstance(gradient, DTensor) or not any(placement.is_partial() for placement in gradient.placements):
+    if not (isinstance(gradient, DTensor) and is_partial(gradient)):
         return gradient
     return gradient.redistribute(placements=[Replicate() if p.is_partial() else p for p in gradient.placements])
 

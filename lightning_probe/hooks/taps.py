@@ -180,8 +180,8 @@ def _deliver(module: nn.Module, signal: str, suffix: str, tensor: Tensor) -> Non
 
 
 def _on_pass(backward: passes.Pass) -> None:
-    if backward.trains or torch.compiler.is_compiling():  # AOTAutograd traces the backward with `autograd.grad`.
-        compiled.traced.tags.hook(backward, lambda hook: hook)
+    # Any pass: AOTAutograd traces the backward with `autograd.grad`, and `deliver` decides when the graph runs.
+    compiled.traced.tags.hook(backward, lambda hook: hook)
     for taps in _open:
         taps.on_pass(backward)
 

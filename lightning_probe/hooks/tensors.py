@@ -3,6 +3,7 @@
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
@@ -25,11 +26,14 @@ def tensors_in(value: Any, path: str = "", depth: int = 0) -> list[tuple[str, Te
         items = list(value.items())
     elif isinstance(value, (tuple, list)):
         items = list(enumerate(value))
-    elif is_dataclass(value):
-        items = [(field.name, getattr(value, field.name, None)) for field in fields(value)]
     else:
-        return []
+        items = [(name, getattr(value, name, None)) for name in _field_names(type(value))]
     return [found for key, item in items for found in tensors_in(item, f"{path}[{key}]", depth + 1)]
+
+
+@torch.compiler.assume_constant_result  # Older compilers cannot trace these functions.
+def _field_names(kind: type) -> tuple[str, ...]:
+    return tuple(field.name for field in fields(kind)) if is_dataclass(kind) else ()
 
 
 def float_tensors(value: Any) -> list[tuple[str, Tensor]]:

@@ -49,6 +49,11 @@ def is_wrapper(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def is_traceable_wrapper(tensor: Tensor) -> bool:
+    """Whether ``tensor`` is made of other tensors, as a DTensor is, so that its strides say nothing about memory."""
+    return hasattr(type(tensor), "__tensor_flatten__")
+
+
 def plain(tensor: Tensor) -> Tensor:
     """``tensor`` detached, as a ``Tensor`` of no subclass."""
     if type(tensor) is Tensor or type(tensor) is nn.Parameter:
@@ -293,4 +298,12 @@ def listen_to_operator(name: str, listener: Callable[..., None]) -> Callable[[],
     for key in ("AutogradCPU", "AutogradCUDA", "AutogradMPS", "AutogradXPU"):
         library.impl(operator, wrap(torch.library.get_kernel(operator, key).call_boxed), key, with_keyset=True)
     library.impl(operator, wrap(below), "BackendSelect", with_keyset=True)
-    return library._destroy
+    # The compiler's dispatcher remembers which key has a kernel. Left to remember ours after it has gone, it would
+    # compile the operator with no gradient.
+    operator._dispatch_cache.clear()
+
+    def stop() -> None:
+        library._destroy()
+        operator._dispatch_cache.clear()
+
+    return stop

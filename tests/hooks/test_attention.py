@@ -191,6 +191,18 @@ def test_compiled_code_gets_the_same_single_graph(mode):
     assert graphs_when(tapped, ExitStack) == graphs_when(ExitStack, tapped) == [expected]
 
 
+def test_compiling_while_tapped_leaves_later_graphs_their_gradient():
+    def gradient(function):
+        torch.compiler.reset()
+        return torch.autograd.grad(function(x).square().sum(), x)[0]
+
+    x = torch.randn(2, 2, 5, 4, requires_grad=True)
+    torch.ops.aten.scaled_dot_product_attention.default._dispatch_cache.clear()  # As in a fresh process.
+    for context in (tapped, ExitStack, tapped):
+        with context():
+            torch.testing.assert_close(gradient(torch.compile(attend, backend="aot_eager")), gradient(attend))
+
+
 def test_two_taps_share_the_operator_and_the_last_to_close_frees_it():
     x = torch.randn(1, 2, 3, 4)
     kernels = torch._C._dispatch_dump("aten::scaled_dot_product_attention")
