@@ -25,7 +25,6 @@ from benchmarks.timing.workloads import WORKLOADS, mlp
 
 Row = Sequence[object]
 WARM_UP = 1
-SLOW_ROUNDS = 1
 PEERS = ("wandb", "metrics", "hooks", "instruments")
 
 
@@ -60,7 +59,7 @@ def samples(options: argparse.Namespace) -> None:
             workload = WORKLOADS[name]
             peers = [peer for peer in options.peers if not (workload.compiled and RIVALS[peer].eager)]
             rivals = ["nothing", "sample", "weights", *peers]
-            steps = {rival: WARM_UP + (SLOW_ROUNDS if RIVALS[rival].slow else options.rounds) for rival in rivals}
+            steps = {rival: WARM_UP + min(options.rounds, RIVALS[rival].rounds or options.rounds) for rival in rivals}
             laps = race(workload, steps, options.device)
             cost = {rival: added(laps, rival) for rival in rivals} | {"nothing": np.median(laps["nothing"].steps[1:])}
             error = {ours: error_of_median(laps[ours].over(laps["nothing"])[WARM_UP:]) for ours in rivals[1:3]}
@@ -208,7 +207,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), help="for samples and memory")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
-    parser.add_argument("--rounds", type=int, default=9, help="timed steps for each rival but the slow ones")
+    parser.add_argument("--rounds", type=int, default=9, help="timed steps for each rival; the slowest peers get fewer")
     parser.add_argument("--fit-steps", type=int, default=50, help="1000 measures the fit instead of projecting it")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):

@@ -16,11 +16,11 @@ import lightning_probe
 
 @dataclass(frozen=True)
 class Rival:
-    """A ``slow`` one, which adds seconds a step, is timed on few steps. One that is ``eager`` cannot be compiled."""
+    """One that adds seconds to a step is timed on at most ``rounds`` steps. An ``eager`` one cannot be compiled."""
 
     title: str
     callback: Callable[[], pl.Callback] = pl.Callback
-    slow: bool = False
+    rounds: int | None = None
     eager: bool = False
 
 
@@ -141,8 +141,8 @@ RIVALS = {
     "images": Rival("probe: with images", _probe(every_n_steps=1, images_every_n_steps=1)),
     "defaults": Rival("probe: defaults", _probe()),
     "wandb": Rival("`wandb.watch`", WandbWatch),
-    "hooks": Rival("`add_histogram` hooks", HistogramHooks, slow=True, eager=True),
-    "instruments": Rival("torchinstruments", Instruments, slow=True, eager=True),
-    "metrics": Rival("torch-module-monitor", ModuleMetrics, slow=True, eager=True),
+    "hooks": Rival("`add_histogram` hooks", HistogramHooks, rounds=3, eager=True),
+    "instruments": Rival("torchinstruments", Instruments, rounds=1, eager=True),
+    "metrics": Rival("torch-module-monitor", ModuleMetrics, rounds=3, eager=True),
     "anomaly": Rival("`detect_anomaly=True`", DetectAnomaly),
 }

@@ -35,7 +35,7 @@ class Ledger:
         """Pool ``tensor`` with whatever came under ``key`` before. Its units lie along ``unit_dim``."""
         with self._lock:
             for job in self._jobs(key, tensor, unit_dim):
-                kernels.fold([job])
+                self._fold([job])
 
     def add_many(self, keys: Sequence[Hashable], tensors: Sequence[Tensor]) -> None:
         """Add tensors without units, in batches."""
@@ -44,12 +44,12 @@ class Ledger:
             try:
                 for key, tensor in zip(keys, tensors, strict=True):
                     if key in self._tallies or tensor.layout is not torch.strided or not is_dense(tensor):
-                        _run(batches)
+                        self._run(batches)
                         self.add(key, tensor)
                     else:
                         batches[tensor.device, tensor.dtype].extend(self._jobs(key, tensor, None))
-            finally:  # A tally whose job was not done would report unset memory.
-                _run(batches)
+            finally:
+                self._run(batches)
 
     def remember(self, keys: Sequence[Hashable], tensors: Sequence[Tensor]) -> None:
         """Before an update, keep a fixed subset of each dense tensor: all of a small one."""
@@ -72,7 +72,7 @@ class Ledger:
                     tally = self._tally(key, (tensor.device, tensor.dtype), change, 0)
                     tally.whole += tensor.numel()
                     jobs.append(tally.admit(change, 1))
-                kernels.fold(jobs)
+                self._fold(jobs)
 
     def discard(self, keys: Iterable[Hashable]) -> None:
         """Forget what was added or remembered under these keys, if anything."""
@@ -91,10 +91,30 @@ class Ledger:
         """Empty the ledger into the summaries and the kept arrays, with one transfer from each device."""
         with self._lock:
             rows = [(key, kind, tally) for key, kinds in self._tallies.items() for kind, tally in kinds.items()]
+            rows = [row for row in rows if row[2].count]
             kept = self._kept
             self._tallies, self._before, self._kept = defaultdict(dict), {}, {}
         arrays = to_host([tally.buffer for _, _, tally in rows] + list(kept.values()))
         return _read(rows, arrays[: len(rows)]), dict(zip(kept, arrays[len(rows) :], strict=True))
+
+    def _run(self, batches: dict[_Kind, list[Fold]]) -> None:
+        """Do and forget every batch, even if one fails."""
+        if batches:
+            try:
+                self._fold(batches.popitem()[1])
+            finally:
+                self._run(batches)
+
+    def _fold(self, jobs: Sequence[Fold]) -> None:
+        try:
+            if jobs:
+                kernels.fold(jobs)
+        except BaseException:  # As when the device is out of memory. These rows would report unset memory.
+            lost = {id(job.buffer) for job in jobs}
+            for key, kinds in list(self._tallies.items()):
+                if any(id(tally.buffer) in lost for tally in kinds.values()):
+                    del self._tallies[key]
+            raise
 
     def _jobs(self, key: Hashable, tensor: Tensor, unit_dim: int | None) -> Iterator[Fold]:
         count = tensor.numel()
@@ -120,12 +140,6 @@ class Ledger:
         elif tally.width != width:
             tally.width = 0
         return tally
-
-
-def _run(batches: dict[_Kind, list[Fold]]) -> None:
-    while batches:
-        if jobs := batches.popitem()[1]:
-            kernels.fold(jobs)
 
 
 def _batches(pairs: Iterable[tuple[Hashable, Tensor]]) -> Iterator[list[tuple[Hashable, Tensor]]]:

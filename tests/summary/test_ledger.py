@@ -220,6 +220,23 @@ def test_a_tensor_whose_storage_was_freed_is_refused():
     check(rows, [normal(7)])
 
 
+def test_a_fold_that_fails_leaves_no_row_and_spares_the_others(monkeypatch):
+    def fold(jobs):
+        if jobs[0].tensor.dtype is torch.float16:
+            raise torch.OutOfMemoryError
+        plain.fold(jobs)
+
+    monkeypatch.setattr(kernels, "fold", fold)
+    book, good, bad = Ledger(), normal(7), normal(7).half()
+    with pytest.raises(torch.OutOfMemoryError):
+        book.add("alone", bad)
+    with pytest.raises(torch.OutOfMemoryError):
+        book.add_many([KEY, "in a batch"], [good, bad])
+    rows = statistics(book.collect()[0])
+    assert rows.keys == [KEY]
+    check(rows, [good])
+
+
 def test_the_zeros_that_autograd_does_not_store_are_zeros():
     zeros = torch._efficientzerotensor((4, 4))[1:]
     check(rows_of(zeros, unit_dim=1), [torch.zeros(3, 4)], unit_dim=1)
