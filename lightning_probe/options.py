@@ -95,7 +95,7 @@ class Options:
         for name in ("images", "draw_inputs", "attention", "watch"):
             switch(getattr(self, name), name)
         self.every_n_steps = positive(self.every_n_steps, "every_n_steps")
-        self.max_cards = positive(self.max_cards, "max_cards")
+        self.max_cards = self.max_cards if self.max_cards == 0 else positive(self.max_cards, "max_cards")
         if self.images_every_n_steps is not None:
             self.images_every_n_steps = positive(self.images_every_n_steps, "images_every_n_steps")
         self.signals = some_of(self.record, SIGNALS, "record")

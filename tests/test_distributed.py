@@ -4,6 +4,7 @@ import json
 import pickle
 import warnings
 from collections import Counter
+from contextlib import ExitStack
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -246,11 +247,10 @@ def on_rank_zero_only(rank, root):
     if rank == 0:
         model = mlp()
         optimizer = sgd(model.parameters())
-        with (
-            patch("lightning_probe.summary.roll_call.PATIENCE", timedelta(seconds=0.2)),
-            pytest.warns(ProbeWarning, match="every rank"),
-            Probe(model, optimizer, root),
-        ):
+        patch("lightning_probe.summary.roll_call.PATIENCE", timedelta(seconds=0.2)).start()
+        with ExitStack() as running:
+            with pytest.warns(ProbeWarning, match="every rank"):
+                running.enter_context(Probe(model, optimizer, root))
             mean_loss(model, WHOLE[0]).backward()
             optimizer.step()
 

@@ -1,5 +1,6 @@
 """Which part of a distributed tensor this rank holds."""
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
@@ -29,7 +30,8 @@ def local_part(tensor: Tensor, owner: Tensor | None = None) -> tuple[Tensor, boo
         first = all(tensor.device_mesh.get_local_rank(dim) == 0 for dim in copies)
         # A parameter whose mesh is only a slice of the ranks has a copy on every other slice.
         first = first and (owner is None or 0 in tensor.device_mesh.mesh)
-        return plain(tensor.detach().to_local()), first, len(copies) < tensor.device_mesh.ndim
+        with torch.no_grad():
+            return plain(tensor.to_local()), first, len(copies) < tensor.device_mesh.ndim
     _, first, sharded = _flat.get(tensor if owner is None else owner, _WHOLE) if _flat else _WHOLE
     return plain(tensor), first, sharded
 

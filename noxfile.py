@@ -1,0 +1,38 @@
+"""Checks and benchmarks. They run in the environment that nox is in, since a second torch would take gigabytes."""
+
+import sys
+
+import nox
+
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["lint", "types", "tests"]
+
+
+def _module(session: nox.Session, *arguments: str) -> None:
+    session.run(sys.executable, "-m", *arguments)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check style and formatting."""
+    _module(session, "ruff", "check")
+    _module(session, "ruff", "format", "--check")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Check the package's types."""
+    _module(session, "mypy")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the tests. Arguments after ``--`` go to pytest."""
+    _module(session, "pytest", *(session.posargs or ["-q", "-n", "auto", "--maxprocesses", "4", "--dist", "loadfile"]))
+
+
+@nox.session
+def benchmark(session: nox.Session) -> None:
+    """Time the probe beside other monitors. Arguments after ``--`` go to the benchmark."""
+    _module(session, "pip", "install", "--quiet", "--editable", ".[benchmark]")
+    _module(session, "benchmarks.speed", *session.posargs)
