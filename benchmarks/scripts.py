@@ -59,11 +59,13 @@ def comparisons(model: nn.Module, batch: Tensor) -> Iterator[tuple[str, str, Tim
 
     def probed(action: Callable[[Probe], None], every: int = 1, **options: Any) -> Timer:
         def timer() -> float:
-            with tempfile.TemporaryDirectory() as directory, contextlib.redirect_stderr(io.StringIO()):
-                with Probe(model, optimizer, directory, every_n_steps=every, images=False, **options) as probe:
-                    step()
-                    seconds = timed(lambda: action(probe))()
-            return seconds  # fmt: skip
+            with (
+                tempfile.TemporaryDirectory() as directory,
+                contextlib.redirect_stderr(io.StringIO()),
+                Probe(model, optimizer, directory, every_n_steps=every, images=False, **options) as probe,
+            ):
+                step()
+                return timed(lambda: action(probe))()
 
         return timer
 

@@ -2,8 +2,8 @@
 
 python examples/feature_maps.py [PHOTOGRAPH]
 
-The weights come from the Hugging Face hub. The default photograph ships with scikit-learn: a flower, by Flickr user
-vultilion, under CC BY 2.0.
+The weights come from the Hugging Face hub. The default photograph ships with scikit-learn: a flower, by danielbuechele
+on Flickr, under CC BY 2.0.
 """
 
 import argparse
