@@ -1,10 +1,10 @@
 """Summaries of tensors on the host, where they are rescaled, renamed and merged across ranks."""
 
 import sys
+import zlib
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from hashlib import blake2b
 from typing import Any
 
 import numpy as np
@@ -65,12 +65,9 @@ class Summaries:
         return unique
 
     def fingerprints(self) -> list[Hashable]:
-        """For each row, a value that is equal for bit-equal tensors."""
+        """For each row, a value that is equal for bit-equal tensors of one layout, and practically never otherwise."""
         exact = np.stack([self.table[name] for name in ("count", "zeros", "min", "max", "mean", "m2", "m3", "m4")], 1)
-        return [
-            blake2b(numbers.tobytes() + subset.tobytes(), digest_size=16).digest()
-            for numbers, subset in zip(exact, self.subsets, strict=True)
-        ]
+        return [(numbers.tobytes(), zlib.crc32(subset)) for numbers, subset in zip(exact, self.subsets, strict=True)]
 
     def on_rank(self, rank: int, counted: Sequence[bool], unit_offsets: Mapping[Hashable, int]) -> "Summaries":
         """Ready to travel: thinned, and with this rank's rms noted for the spread between ranks.
