@@ -15,7 +15,7 @@ from lightning_probe.options import Options
 from lightning_probe.recording import Recording
 from lightning_probe.store.order import forward_order
 from lightning_probe.store.sample import PARAMETER_SIGNALS, SIGNALS, Key, Layer, Parameter, Rows, Sample, Structure
-from lightning_probe.summary.part import Part
+from lightning_probe.summary.part import Part, woven
 from lightning_probe.summary.statistics import statistics
 
 LONGEST_WAIT = 128
@@ -35,7 +35,7 @@ class Assembly:
         self._options, self._ranks, self._failures = options, ranks, failures
         self._unfinished: list[_Unfinished] = []
         self._idle: set[int] = set()  # Optimizers that were waited for in vain, and have not stepped since.
-        self._order: dict[str, dict[str, None]] = {}
+        self._order: dict[str, list[str]] = {}
 
     @property
     def awaited(self) -> set[int]:
@@ -44,8 +44,7 @@ class Assembly:
 
     def build(self, step: int, stage: str, part: Part, recording: Recording, optimizers: Sequence[Optimizer]) -> Sample:
         """The sample for what was recorded in one step."""
-        order = self._order.setdefault(stage, {})
-        order |= dict.fromkeys(part.order)
+        order = self._order[stage] = woven(self._order.get(stage, []), part.order)
         structure = _structure(recording.watched, order, optimizers, self._ranks)
         rows = statistics(part.summaries)
         rows.stats.update(_update_columns(rows, recording.numbers))

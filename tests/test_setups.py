@@ -302,3 +302,13 @@ def test_whole_model_figures(tmp_path):
     assert totals.weight_norm == pytest.approx(norm("weight"))
     assert totals.update_ratio == pytest.approx(norm("update", but="net.1.bias") / norm("weight"), rel=1e-5)
     assert totals.max_activation == run.stats.query("signal == 'activation'").absmax.max()
+
+
+def test_a_layer_first_called_late_takes_its_place_in_the_forward_order(tmp_path):
+    def make():
+        calls = iter(range(9))
+        return Net(
+            lambda self, x: self.c(self.b(self.a(x)) if next(calls) else self.a(x)), c=linear(), b=linear(), a=linear()
+        )
+
+    assert [layer.name for layer in check(tmp_path, make, FLAT).structure.layers] == ["net.a", "net.b", "net.c"]

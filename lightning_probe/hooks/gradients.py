@@ -102,11 +102,9 @@ class GradientTags:
         """Hook the pass, for every tagged tensor that it reaches. ``guard`` wraps each hook."""
         if not self._in_use:
             return
-        consumers, tagged = self._walk(backward)
         shares: dict[Tag, list[_Share]] = {}
         whole: dict[Tag, tuple[Node, int]] = {}
-        for node, output_nr, tag, on_base in tagged:
-            users = consumers.get((node, output_nr), [])
+        for node, output_nr, tag, on_base, users in self._walk(backward):
             mine = [share for user in users if (share := _share(tag, user, on_base))]
             if mine:
                 if tag not in shares and len(mine) == len(users) and not any(share.cut for share in mine):
@@ -140,22 +138,28 @@ class GradientTags:
             _notes(base.grad_fn).setdefault(self._key, []).append((base.output_nr, tag, True))
         return edge, tag
 
-    def _walk(self, backward: Pass) -> tuple[dict[tuple[Node, int], list[_Share]], list[tuple[Node, int, Tag, bool]]]:
-        consumers: dict[tuple[Node, int], list[_Share]] = {}
+    def _walk(self, backward: Pass) -> Iterator[tuple[Node, int, Tag, bool, list[_Share]]]:
+        """Each tag that the pass reaches, after its node and output, and before that output's consumers."""
+        consumers: dict[Node, list[tuple[int, _Share]] | None] = {}  # None for a node without tags.
+        stack: list[Node] = []
+
+        def reach(node: Node, output_nr: int, consumer: Node | None, slot: int) -> None:
+            if node not in consumers:
+                consumers[node] = [] if self._key in _notes(node) else None
+                stack.append(node)
+            if (found := consumers[node]) is not None:
+                found.append((output_nr, _Share(consumer, slot)))
+
         for slot, edge in _root_edges(backward):
-            consumers.setdefault((edge.node, edge.output_nr), []).append(_Share(None, slot))
-        seen = dict.fromkeys(node for node, _ in consumers)
-        stack, tagged = list(seen), []
+            reach(edge.node, edge.output_nr, None, slot)
         while stack:
             node = stack.pop()
-            tagged += [(node, *tag) for tag in _notes(node).get(self._key, ())]
             for slot, (child, output_nr) in enumerate(node.next_functions):
                 if child is not None:
-                    consumers.setdefault((child, output_nr), []).append(_Share(node, slot))
-                    if child not in seen:
-                        seen[child] = None
-                        stack.append(child)
-        return consumers, tagged
+                    reach(child, output_nr, node, slot)
+        for node, found in consumers.items():
+            for output_nr, tag, on_base in _notes(node)[self._key] if found else ():
+                yield node, output_nr, tag, on_base, [share for used, share in found or () if used == output_nr]
 
 
 def _notes(node: Any) -> dict[object, list[tuple[int, Tag, bool]]]:

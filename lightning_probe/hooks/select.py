@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Any
 
 from torch import nn
@@ -12,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from torchmetrics import Metric, MetricCollection
 
 from lightning_probe.arguments import takes
-from lightning_probe.internals.torch import is_loss, own_parameters
+from lightning_probe.internals.torch import children, is_loss, own_parameters
 
 Pattern = str | type[nn.Module] | Callable[[str, nn.Module], bool]
 Patterns = Pattern | Sequence[Pattern] | None
@@ -77,7 +78,7 @@ class Selection:
             if parent in barred or _matches(self._exclude, name, module):
                 barred.add(name)
             elif self._layers is None:
-                if isinstance(module, (Metric, MetricCollection)):
+                if _is_metric(type(module)):
                     barred.add(name)
                     continue
                 chosen.add(name)
@@ -106,7 +107,7 @@ def class_name(module: nn.Module) -> str:
 
 def is_composite(module: nn.Module) -> bool:
     """Whether ``module`` has layers inside."""
-    return any(name != "parametrizations" for name, _ in module.named_children())
+    return any(name != "parametrizations" for name, _ in children(module))
 
 
 def unregistered_modules(modules: dict[str, nn.Module]) -> tuple[str, ...]:
@@ -115,7 +116,7 @@ def unregistered_modules(modules: dict[str, nn.Module]) -> tuple[str, ...]:
         (f"{name}.{attribute}".lstrip(".") + path, found)
         for name, module in modules.items()
         for attribute, value in vars(module).items()
-        if attribute not in _TORCH_ATTRIBUTES
+        if attribute not in _TORCH_ATTRIBUTES and isinstance(value, (list, tuple, dict))
         for path, found in _modules_in(value)
     ]
     if not candidates:
@@ -143,8 +144,10 @@ def unwrapped(module: nn.Module) -> nn.Module:
     """The module inside any wrappers for compilation, sharding, replication and checkpointing."""
     if isinstance(module, _REPLICATORS):
         return unwrapped(module.module)
-    inner = next((child for name, child in module.named_children() if name in _WRAPPED), None)
-    return module if inner is None else unwrapped(inner)
+    for name, child in children(module):
+        if name in _WRAPPED:
+            return unwrapped(child)
+    return module
 
 
 def _walk(model: nn.Module) -> Iterator[tuple[str, str | None, nn.Module]]:
@@ -157,8 +160,8 @@ def _walk(model: nn.Module) -> Iterator[tuple[str, str | None, nn.Module]]:
         if id(module) not in seen:
             seen.add(id(module))
             yield name, parent, module
-            children = [(f"{name}.{key}" if name else key, name, child) for key, child in module.named_children()]
-            stack += reversed(children)
+            for key, child in reversed(children(module)):
+                stack.append((f"{name}.{key}" if name else key, name, child))
 
 
 def _parameters(modules: dict[str, nn.Module]) -> Iterator[tuple[str, str, nn.Parameter]]:
@@ -167,11 +170,19 @@ def _parameters(modules: dict[str, nn.Module]) -> Iterator[tuple[str, str, nn.Pa
             yield f"{layer}.{name}" if layer else name, layer, parameter
 
 
+@lru_cache(maxsize=1024)
+def _is_metric(kind: type) -> bool:
+    return issubclass(kind, (Metric, MetricCollection))
+
+
+@lru_cache(maxsize=1024)
+def _is_passive(kind: type) -> bool:
+    return issubclass(kind, _PASSIVE) or kind.__name__.endswith(("Loss", *_DROPOUT_NAMES)) or is_loss(kind)
+
+
 def _is_default(name: str, module: nn.Module, parent: nn.Module) -> bool:
-    kind = type(module)
-    if isinstance(module, _PASSIVE) or kind.__name__.endswith(("Loss", *_DROPOUT_NAMES)) or is_loss(module):
-        return False
-    if ".parametrizations." in f".{name}.":  # These compute a weight, not an activation.
+    # A parametrization computes a weight, not an activation.
+    if _is_passive(type(module)) or ".parametrizations." in f".{name}.":
         return False
     if not is_composite(module):
         return not isinstance(module, nn.Sequential)

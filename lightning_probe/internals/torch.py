@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import torch
@@ -20,18 +20,23 @@ from torch.utils._python_dispatch import _disable_current_modes
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
+class unobserved:
     """Run operators outside the user's modes and autocast.
 
     Selective checkpointing replays the operators that its mode saw, so one of ours among them would corrupt gradients.
+    This is a class because a generator would cost more than many a hook's own work.
     """
-    with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+
+    def __enter__(self) -> None:
+        self._guards: list[Any] = [torch._C.DisableTorchFunction(), torch._C._DisableAutocast()]
         if torch._C._len_torch_dispatch_stack():
-            with _disable_current_modes():
-                yield
-        else:
-            yield
+            self._guards.append(_disable_current_modes())
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        while self._guards:
+            self._guards.pop().__exit__(None, None, None)
 
 
 def in_backward() -> bool:
@@ -226,9 +231,14 @@ def foreach_norm(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
     return list(torch._foreach_norm(tensors, 2, dtype=dtype))
 
 
-def is_loss(module: nn.Module) -> bool:
-    """Whether ``module`` is one of torch's losses, which share no public base."""
-    return isinstance(module, nn.modules.loss._Loss)
+def is_loss(kind: type) -> bool:
+    """Whether the class is one of torch's losses, which share no public base."""
+    return issubclass(kind, nn.modules.loss._Loss)
+
+
+def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """The modules directly inside ``module``, several times faster than ``named_children``."""
+    return [(name, child) for name, child in module._modules.items() if child is not None]
 
 
 def own_parameters(module: nn.Module) -> list[tuple[str, nn.Parameter]]:

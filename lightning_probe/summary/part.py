@@ -41,7 +41,7 @@ class Part:
                 theirs if mine is None else np.vstack([mine[:2] + theirs[:2], np.maximum(mine[2], theirs[2])])
             )
         self.batch = self.batch if self.batch == other.batch else None
-        self.order = list(dict.fromkeys(self.order + other.order))
+        self.order = woven(self.order, other.order)
         self.stepped |= other.stepped
         self.skipped |= other.skipped
 
@@ -53,3 +53,15 @@ class Part:
         with np.errstate(invalid="ignore"):
             joined = {name: np.hstack(parts) for name, parts in layers.items()}
             return {name: Heads(heads[0] / heads[1], heads[2]) for name, heads in joined.items()}
+
+
+def woven(known: list[str], new: list[str]) -> list[str]:
+    """``known``, with each name that only ``new`` has put after its predecessor there, as a rarely used expert is."""
+    followers: dict[str | None, list[str]] = {name: [] for name in [None, *known]}
+    anchor = None
+    for name in new:
+        if name in followers:
+            anchor = name
+        else:
+            followers[anchor].append(name)
+    return followers[None] + [name for first in known for name in (first, *followers[first])]

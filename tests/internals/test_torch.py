@@ -87,7 +87,8 @@ def test_the_scaler_shows_its_scale_and_whether_it_has_unscaled():
 def test_modules():
     layer = nn.Linear(2, 2, bias=False)
     assert private.own_parameters(layer) == list(layer.named_parameters())
-    assert (private.is_loss(nn.MSELoss()), private.is_loss(layer)) == (True, False)
+    assert (private.is_loss(nn.MSELoss), private.is_loss(nn.Linear)) == (True, False)
+    assert private.children(nn.Sequential(layer)) == [("0", layer)]
     with layer.register_forward_pre_hook(print):
         assert private.has_forward_hooks(layer)
     assert not private.has_forward_hooks(layer)
