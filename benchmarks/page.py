@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from playwright.sync_api import Browser, Frame, Page
+from playwright.sync_api import Browser, Frame, Page, ViewportSize
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -25,7 +25,7 @@ from tests.page.browser import chromium, open_tab, settled, tensorboard
 from tests.store.samples import make_sample
 
 INTERVAL = 50
-VIEWPORT = {"width": 1440, "height": 900}
+VIEWPORT: ViewportSize = {"width": 1440, "height": 900}
 
 # Measured in the page, from the click until the browser has painted the result.
 CLICK = """async ([step, row]) => {

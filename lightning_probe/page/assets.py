@@ -14,5 +14,5 @@ def script(host: str) -> str:
 
 
 def plotly_script() -> str:
-    """Plotly's own script, which its wheel carries."""
-    return (files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8")
+    """Plotly's own script, which its wheel carries. The first line has Chromium compile it off the main thread."""
+    return "//# allFunctionsCalledOnLoad\n" + (files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8")

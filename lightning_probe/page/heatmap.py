@@ -105,7 +105,7 @@ def _strip(timeline: Timeline, domain: list[float]) -> tuple[list[dict[str, Any]
         if len(steps := pulses[column][0]):
             marker = {"symbol": "x-thin", "size": 6, "line": {"color": colour, "width": 1.5}}
             marks = {"mode": "markers", "marker": marker, "hovertemplate": f"{name} %{{x:d}}<extra></extra>"}
-            data.append(line(name, steps, np.full(len(steps), 0.94), colour, yaxis="y4", **marks))
+            data.append(line(name, steps, np.full(len(steps), 0.94), colour, yaxis="y4", showlegend=False, **marks))
     return data, axes
 
 

@@ -6,6 +6,7 @@ import html
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import fsspec
@@ -31,7 +32,7 @@ _DETAILS = [
         (8, 3, 8, 1),
     )
 ]
-_POLICY = "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; img-src data: blob:"
+_POLICY = "default-src 'none'; script-src 'unsafe-inline' blob:; style-src 'unsafe-inline'; img-src data: blob:"
 
 
 def write_report(log_dirs: PathLike | Iterable[PathLike], output: PathLike, images: bool = False) -> None:
@@ -61,7 +62,7 @@ def _document(run: Run, pieces: str) -> str:
 <body>
 {asset("page.html")}
 <script type="application/json" id="pieces">{pieces}</script>
-<script>{plotly_script()}</script>
+<script type="text/plain" id="plotly">{_plotly()}</script>
 <script type="module">{script("report")}</script>
 </html>
 """
@@ -99,4 +100,13 @@ def _size(packed: list[tuple[list[Any], str]]) -> int:
 
 
 def _pack(path: list[Any], piece: Any) -> tuple[list[Any], str]:
-    return path, base64.b64encode(gzip.compress(encode(piece, digits=3), compresslevel=6, mtime=0)).decode()
+    return path, _squeezed(encode(piece, digits=3))
+
+
+@cache
+def _plotly() -> str:
+    return _squeezed(plotly_script().encode())
+
+
+def _squeezed(data: bytes) -> str:
+    return base64.b64encode(gzip.compress(data, compresslevel=6, mtime=0)).decode()

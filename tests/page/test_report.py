@@ -9,7 +9,6 @@ import pytest
 
 from lightning_probe import Finding, load
 from lightning_probe.page import report
-from lightning_probe.page.assets import plotly_script
 from lightning_probe.page.report import write_report
 from lightning_probe.store.sample import Layer
 from tests.page.browser import click_cell, settled
@@ -124,9 +123,11 @@ def test_detail_gives_way_to_the_size_limit_but_a_spike_and_every_tensor_stay(tm
     tensors = {step: {key: random.normal(size=(4, 8)) for key in keys} for step in range(200)}
     tensors[137][keys[1]][0, 0] = 1e6
     write_tensors(tmp_path / "run", tensors)
-    limit = len(plotly_script()) + 130_000
+    write_tensors(tmp_path / "short", {0: tensors[0]})
+    write_report([tmp_path / "short"], tmp_path / "report.html")
+    limit = (tmp_path / "report.html").stat().st_size + 80_000
     monkeypatch.setattr(report, "LIMIT", limit)
-    write_report([tmp_path], tmp_path / "report.html")
+    write_report([tmp_path / "run"], tmp_path / "report.html")
     assert (tmp_path / "report.html").stat().st_size <= limit
     found = pieces(tmp_path / "report.html")
     steps = found["outline", "run"]["stages"]["train"]["steps"]

@@ -11,6 +11,14 @@ function make(tag, properties = {}, ...children) {
   return element;
 }
 
+let plotlyLoaded;
+
+// `url` may be a promise. The page fetches its first figures meanwhile.
+function loadPlotly(url) {
+  const add = (src) => new Promise((onload, onerror) => document.head.append(make("script", { src, onload, onerror })));
+  plotlyLoaded = Promise.resolve(url).then(add).catch(() => Promise.reject(new Error("Plotly's script did not load.")));
+}
+
 function matcher(filter) {
   const literal = (name) => name.toLowerCase().includes(filter.toLowerCase());
   try {
@@ -85,7 +93,7 @@ async function draw(box, whole, view) {
     const textContent = figure ? "No layer matches the filter." : "This run did not record that.";
     return clear(box, make("p", { className: "hint", textContent }));
   }
-  await window.plotlyLoaded; // The tab fetches its first figures while Plotly is still loading.
+  await plotlyLoaded;
   const fresh = !box.querySelector(".js-plotly-plot");
   if (fresh) clear(box, make("div"));
   const plot = Object.assign(box.firstChild, { pick: view.pick });

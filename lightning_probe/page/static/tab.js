@@ -9,8 +9,7 @@ async function read(url) {
 }
 
 export async function render() {
-  const script = make("script", { src: "plotly.js" });
-  window.plotlyLoaded = new Promise((onload) => document.head.append(Object.assign(script, { onload })));
+  loadPlotly("plotly.js");
   document.head.append(make("link", { rel: "stylesheet", href: "page.css" }));
   document.body.innerHTML = await (await read("page.txt")).text();
   const page = start(async (...path) => (await read(`piece?${new URLSearchParams({ path: JSON.stringify(path) })}`)).json());
