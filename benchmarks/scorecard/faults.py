@@ -52,8 +52,8 @@ def _constant_suffices(outputs: Tensor, inputs: Tensor, targets: Tensor) -> Tens
 
 def _fault(kind: str, name: str, layers: str, build: Callable[[], Task], **options: Any) -> Case:
     """``layers`` are the names within the network, between spaces, that count as the right place."""
-    options = {"intervals": QUICK} | options
-    return Case(name, build, kind, [f"net.{layer}" if layer else "" for layer in layers.split(" ")], **options)
+    names = [each for layer in layers.split(" ") for each in ([f"net.{layer}"] if layer else ["", "net"])]
+    return Case(name, build, kind, names, **{"intervals": QUICK} | options)
 
 
 nonfinite = partial(_fault, "nonfinite")
@@ -230,7 +230,7 @@ FAULTS = (
     ),
     duplicates("unsharded stream", "", lambda: Task(mlp(64, 32, 10), digits(), shard=False)),
     diverged("weight edited on one rank", "fc1*", lambda: Task(mlp(64, 32, 32, 10), digits(), meddle=_drift)),
-    diverged("learning rate by rank", " *", lambda: Task(LeNet(), fashion(), meddle=_rank_lr)),
+    diverged("learning rate by rank", "", lambda: Task(LeNet(), fashion(), meddle=_rank_lr)),
     attention("logits not scaled down", "blocks.0*", lambda: Task(Transformer(sharpen=2e4), characters(), batch=4)),
     attention(
         "large queries and keys",

@@ -23,6 +23,7 @@ class Baseline:
     first_activation: float = math.nan
     peak_gradient: float = math.nan
     first_logits: dict[str, float] = field(default_factory=dict)
+    first_slopes: dict[str, float] = field(default_factory=dict)
     peak_ratios: dict[int, float] = field(default_factory=dict)
     trained: set[str] = field(default_factory=set)
 
@@ -75,6 +76,7 @@ class History:
             baseline.first_activation = largest(now["activation"]["p75"])
         baseline.least_loss = float(np.fmin(baseline.least_loss, now.loss))
         baseline.peak_gradient = float(np.fmax(baseline.peak_gradient, now.sample.totals.get("grad_norm", math.nan)))
+        baseline.first_slopes = now.slopes | baseline.first_slopes
         for name, heads in now.sample.attention.items():
             if name not in baseline.first_logits:
                 baseline.first_logits[name] = largest(heads.max_logit)

@@ -67,4 +67,4 @@ def fastest_ratios(view: View) -> dict[int, float]:
 
 def owner(names: list[str], updates: Table) -> str:
     """The module behind some matrices. A learning rate that all of them share is the whole run's fault."""
-    return "" if len(names) == len(updates) else home(names, updates.names).removesuffix(".weight")
+    return "" if len(names) == len(updates) else home(names, updates.names)

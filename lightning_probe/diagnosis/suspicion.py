@@ -45,4 +45,6 @@ def home(parameters: Sequence[str], among: Iterable[str]) -> str:
     levels = zip(*(name.split(".") for name in parameters), strict=False)
     shared = ".".join(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, levels))
     inside = {name for name in among if f"{name}.".startswith(f"{shared}." if shared else "")}
-    return shared if inside <= set(parameters) else parameters[0].rpartition(".")[0] or parameters[0]
+    if inside <= set(parameters):
+        return shared.removesuffix(".weight")
+    return parameters[0].rpartition(".")[0] or parameters[0]

@@ -6,13 +6,13 @@ import numpy as np
 
 from lightning_probe.diagnosis.history import RECTIFIERS, History
 from lightning_probe.diagnosis.suspicion import Suspicion, likewise
-from lightning_probe.diagnosis.view import View, is_expert, largest
+from lightning_probe.diagnosis.view import Table, View, is_expert, largest
 
 DEAD_SHARE = 0.8
 DEAD_VALUES = 64
 ENOUGH_UNITS = 128
 SATURATED_SLOPE = 0.1
-SATURATED_SLOPE_ONCE_LEARNED = 0.02
+EARNED_SLOPE = 0.02  # For a layer that has sharpened as the network learned.
 COLLAPSED_RANGE = 1e-3
 COLLAPSED_VALUES = 4
 SHARP_ENTROPY = 0.1
@@ -26,6 +26,9 @@ GATE = re.compile(r"gat(e|ing)|scale_activation|mask|attention|attn|(^|[._])se\d
 def dead_units(history: History) -> Suspicion | None:
     """Rectified layers in which few units ever fire."""
     now = history.now
+    outputs = now["activation"]
+    if outputs and outputs["rms"][0] > 0 and _movement(outputs, 0) < COLLAPSED_RANGE:
+        return None  # With one input, every unit is either always on or always off.
     dead = {}
     for name, silence in history.silences.items():
         off = int(np.count_nonzero(silence >= DEAD_VALUES))
@@ -36,7 +39,6 @@ def dead_units(history: History) -> Suspicion | None:
         return None
     name, *others = dead
     off, width = dead[name]
-    outputs = now["activation"]
     subject = name if outputs.layers[outputs.index[name]].type in RECTIFIERS else f"the ReLU after {name}"
     return Suspicion(
         name,
@@ -60,22 +62,19 @@ def _should_fire(view: View, name: str) -> bool:
 def saturated(history: History) -> Suspicion | None:
     """Hidden tanh and sigmoid layers that are flat for nearly all of their inputs."""
     now = history.now
-    squashed = now["activation"].where([layer.type in ("Tanh", "Sigmoid") for layer in now["activation"].layers])
-    # Both derivatives are polynomials in the output, so the moments give the exact mean slope, as a share of its peak.
-    squares = squashed["rms"] ** 2
-    slopes = np.where(
-        [layer.type == "Tanh" for layer in squashed.layers], 1 - squares, 4 * (squashed["mean"] - squares)
-    )
-    limit = SATURATED_SLOPE_ONCE_LEARNED if history.has_learned else SATURATED_SLOPE
-    flat = [row for row in np.flatnonzero(slopes < limit) if _is_hidden(now, squashed.names[row])]
+    flat = []
+    for name, slope in now.slopes.items():
+        earned = history.has_learned and history.baseline.first_slopes[name] >= SATURATED_SLOPE
+        if slope < (EARNED_SLOPE if earned else SATURATED_SLOPE) and _is_hidden(now, name):
+            flat.append(name)
     if not flat:
         return None
-    name, *others = (squashed.names[row] for row in flat)
-    slope = max(slopes[flat[0]], 0.0)
+    name, *others = flat
+    slope = now.slopes[name]
     return Suspicion(
         name,
-        f"The outputs of {name} ({squashed.layers[flat[0]].type}) are stuck at its ends: its mean slope is {slope:.1%} "
-        f"of its steepest, so little gradient gets through.{likewise(others)}",
+        f"The outputs of {name} are stuck at its ends: its mean slope is {slope:.1%} of its steepest, so "
+        f"little gradient gets through.{likewise(others)}",
         "Scale the inputs to about unit variance, start the layer before it with smaller weights, or normalise.",
         {"slope": slope},
         [name, *others],
@@ -98,14 +97,11 @@ def collapsed(history: History) -> Suspicion | None:
     Constant layers elsewhere are common and harmless: a token-type embedding, or a branch that starts at zero.
     """
     outputs = history.now["activation"]
-    counts, scales = outputs["count"], outputs["rms"]
     constant: list[tuple[str, float]] = []
     for row in reversed(range(len(outputs))):
-        units = outputs.units(row)
-        if units is None or outputs.layers[row].composite or not history.now.learns(outputs.names[row]):
+        if outputs.units(row) is None or outputs.layers[row].composite or not history.now.learns(outputs.names[row]):
             continue
-        share = float(np.mean(units[1] - units[0], dtype=np.float64) / scales[row]) if scales[row] else 0.0
-        if counts[row] < COLLAPSED_VALUES * units.shape[1] or not share < COLLAPSED_RANGE:
+        if not (share := _movement(outputs, row)) < COLLAPSED_RANGE:
             break
         constant.insert(0, (outputs.names[row], share))
     if len(constant) < 2:
@@ -123,6 +119,14 @@ def collapsed(history: History) -> Suspicion | None:
         {"range": share},
         [name for name, _ in constant],
     )
+
+
+def _movement(outputs: Table, row: int) -> float:
+    """The mean range of a layer's units over the batch, as a share of their size. NaN if there are too few values."""
+    units, size = outputs.units(row), outputs["rms"][row]
+    if units is None or outputs["count"][row] < COLLAPSED_VALUES * units.shape[1]:
+        return np.nan
+    return float(np.mean(units[1] - units[0], dtype=np.float64) / size) if size else 0.0
 
 
 def attention_collapse(history: History) -> Suspicion | None:

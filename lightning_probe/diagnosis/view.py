@@ -89,6 +89,17 @@ class View:
         """The layers that own a trainable matrix, with its optimizer."""
         return {parameter.layer: parameter.optimizer for parameter in self._matrices.values()}
 
+    @cached_property
+    def slopes(self) -> dict[str, float]:
+        """The mean slope of each tanh and sigmoid layer, as a share of its steepest.
+
+        Both derivatives are polynomials in the output, so its moments give this exactly.
+        """
+        table = self["activation"].where([layer.type in ("Tanh", "Sigmoid") for layer in self["activation"].layers])
+        squares = table["rms"] ** 2
+        slopes = np.where([layer.type == "Tanh" for layer in table.layers], 1 - squares, 4 * (table["mean"] - squares))
+        return dict(zip(table.names, np.maximum(slopes, 0).tolist(), strict=True))
+
     def learns(self, name: str) -> bool:
         """Whether a gradient reaches this output, as far as is known. What a frozen part does cannot be mended."""
         return "activation_grad" not in self.sample.signals or name in self["activation_grad"].index

@@ -99,7 +99,7 @@ class Drifting(Task):
     [
         (Task, True, []),
         (Task, False, [("duplicate_batches", "")]),
-        (Drifting, True, [("ranks_diverged", "net.2.weight")]),
+        (Drifting, True, [("ranks_diverged", "net.2")]),
     ],
 )
 def test_two_ranks_are_compared_and_stop_together(tmp_path, task, shard, expected):

@@ -54,6 +54,10 @@ def between(function):
     return Net(lambda net, x: net.c(F.relu(net.b(function(net.a(x))))))
 
 
+def beside(name, branch):
+    return Net(lambda net, x: net.c(net.b(net.a(x)) + getattr(net, name)(x)), **{name: branch})
+
+
 def normalised(depth):
     blocks = [layer for _ in range(depth) for layer in (nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU())]
     return nn.Sequential(*blocks, nn.Linear(8, 4))
@@ -133,6 +137,12 @@ FAULTS = {
         "net.more[0]",
     ),
     "mean over the batch": (partial(between, lambda x: x.mean(0).expand_as(x)), "collapsed", "net.b"),
+    "blank inputs": (lambda: Task(shifted(mlp(), "0", -0.3), scale=0), "collapsed", "net.0"),
+    "tanh, stuck from the start": (
+        lambda: Task(drawn(mlp(8, 200, 200, 4, act=nn.Tanh), 1), sgd(0.05)),
+        "saturated",
+        "net.3",
+    ),
     "times zero": (partial(between, lambda x: 0 * x), "collapsed", "net.b"),
     "near the float16 limit": (lambda: Task(normalised(1), scale=1.2e4), "precision_risk", "net.0", half(True)),
     "underflow": (lambda: Task(mlp(), loss=faint_loss), "precision_risk", "net.4", half(False)),
@@ -161,14 +171,8 @@ HEALTHY = {
             lambda net, x: net.c(net.b(net.a(x)) + net.d(x)), d=shifted(mlp(8, 8, 32), "0", -9).requires_grad_(False)
         ),
     ),
-    "dead inside a gate": (
-        lambda: Net(
-            lambda net, x: net.c(net.a(x) * net.se(x)), b=None, se=shifted(mlp(8, 4, 32), "0", -9).append(nn.Sigmoid())
-        ),
-    ),
-    "dead inside an expert": (
-        lambda: Net(lambda net, x: net.c(net.a(x) + net.expert(x)), b=None, expert=shifted(mlp(8, 4, 32), "0", -9)),
-    ),
+    "dead inside a gate": (lambda: beside("se", shifted(mlp(8, 4, 32), "0", -9).append(nn.Sigmoid())),),
+    "dead inside an expert": (lambda: beside("expert", shifted(mlp(8, 4, 32), "0", -9)),),
     "saturated output": (lambda: Task(nn.Sequential(nn.Linear(8, 4), nn.Sigmoid()), scale=255),),
     "saturated gate": (
         lambda: Net(lambda net, x: net.c(net.b(net.a(x)) * net.gate(500 * net.a(x))), gate=nn.Sigmoid()),
