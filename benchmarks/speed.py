@@ -36,8 +36,8 @@ def table(title: str, header: Row, rows: Iterator[Row] | Sequence[Row]) -> None:
 
 
 def judged(text: str, value: float, limit: float) -> str:
-    """A figure with its verdict."""
-    return f"{text} {'pass' if value <= limit else '**miss**'}"
+    """A figure with its verdict. A cost below zero proves nothing."""
+    return f"{text} {'(lost in noise)' if value < 0 else 'pass' if value <= limit else '**miss**'}"
 
 
 def added(laps: dict[str, Laps], rival: str, base: str = "nothing") -> float:

@@ -67,7 +67,9 @@ class Summaries:
     def fingerprints(self) -> list[Hashable]:
         """For each row, a value that is equal for bit-equal tensors of one layout, and practically never otherwise."""
         exact = np.stack([self.table[name] for name in ("count", "zeros", "min", "max", "mean", "m2", "m3", "m4")], 1)
-        return [(numbers.tobytes(), zlib.crc32(subset.data)) for numbers, subset in zip(exact, self.subsets, strict=True)]
+        return [
+            (numbers.tobytes(), zlib.crc32(subset.data)) for numbers, subset in zip(exact, self.subsets, strict=True)
+        ]
 
     def on_rank(self, rank: int, counted: Sequence[bool], unit_offsets: Mapping[Hashable, int]) -> "Summaries":
         """Ready to travel: thinned, and with this rank's rms noted for the spread between ranks.
