@@ -178,4 +178,11 @@ HEALTHY = (
     Case(
         "two layers only", lambda: Task(ResNet(), digits(), sgd(0.1)), steps=100, probe={"layers": "net.blocks.*.conv2"}
     ),
+    Case(
+        "GPT, LoRA, warm-up",
+        lambda: Task(
+            with_lora(Transformer(), ("query", "key", "value", "out")), characters(), adam(1e-2), cosine(80), batch=4
+        ),
+        steps=100,
+    ),
 )

@@ -18,7 +18,8 @@ GRADIENT_DECAY = 1e-4
 GRADIENT_GROWTH = 1e5
 GRADIENT_COLLAPSE = 1e-6
 CUT_OFF = 1e-10
-ONE_LAYER_SHARE = 0.6
+TWO_LAYERS_SHARE = 0.75
+CHAIN_SLACK = 30.0
 
 
 def activations_explode_with_depth(history: History) -> Suspicion | None:
@@ -90,6 +91,8 @@ def gradients_vanish_with_depth(history: History) -> Suspicion | None:
     path = np.maximum.accumulate(norms)
     reached = path[path > 0]  # A steep decay ends in zeros, but zeros alone are no decay.
     if len(reached) < 3 or not reached[0] < GRADIENT_DECAY * reached[-1] or not _is_gradual(reached):
+        return None
+    if np.mean(norms * CHAIN_SLACK < path) > 1 / 4:  # Faint gradients at every depth are side branches, such as LoRA's.
         return None
     starved = [name for name, norm in zip(names, path, strict=True) if norm < GRADIENT_DECAY * path[-1]]
     share = path[0] / path[-1]
@@ -165,6 +168,6 @@ def _gradient_profile(view: View) -> tuple[list[str], NDArray[np.float64]]:
 
 
 def _is_gradual(path: NDArray[np.float64]) -> bool:
-    """Whether a rise is spread over layers. One cliff is a design: a layer scale, or a head that starts at zero."""
+    """Whether a rise is spread over layers. A cliff or two is a design: a layer scale, or a start at zero."""
     rises = np.diff(np.log(path))
-    return rises.size > 1 and bool(rises.max() < ONE_LAYER_SHARE * rises.sum())
+    return bool(np.sort(rises)[-2:].sum() < TWO_LAYERS_SHARE * rises.sum())

@@ -58,6 +58,17 @@ def beside(name, branch):
     return Net(lambda net, x: net.c(net.b(net.a(x)) + getattr(net, name)(x)), **{name: branch})
 
 
+def faint_branches():
+    """As with LoRA's query, key and value adapters, each block's branches count for very different amounts."""
+
+    def forward(net, x):
+        for index, branch in enumerate(net.branches):
+            x = x + 0.02 ** (3 - index % 4) * branch(x)
+        return net.c(net.b(net.a(x)))
+
+    return Net(forward, branches=nn.ModuleList(nn.Linear(8, 8) for _ in range(16)))
+
+
 def normalised(depth):
     blocks = [layer for _ in range(depth) for layer in (nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU())]
     return nn.Sequential(*blocks, nn.Linear(8, 4))
@@ -178,6 +189,7 @@ HEALTHY = {
         lambda: Net(lambda net, x: net.c(net.b(net.a(x)) * net.gate(500 * net.a(x))), gate=nn.Sigmoid()),
     ),
     "zero head, slow warm-up": (lambda: Task(edited(mlp(), _4__weight=zeroed), schedule=lambda step: step / 1000),),
+    "side branches with faint gradients": (faint_branches,),
     "bias before BatchNorm": (partial(normalised, 3),),
     "warm-up by epoch": (lambda: Task(edited(mlp(), _4__weight=zeroed), schedule=lambda step: 0.0),),
     "warm-up without a scheduler's base": (lambda: Task(mlp(), adam(1e-9), lambda step: 1.0 + step),),

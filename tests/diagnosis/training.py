@@ -80,7 +80,7 @@ class Task(pl.LightningModule):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
 
-def train(root, make, steps=20, trainer=dict, checkpoint=None, **options):
+def train(root, make, steps=16, trainer=dict, checkpoint=None, **options):
     """Fit what ``make`` gives, a network or a task, and return the Trainer and the probe."""
     torch.manual_seed(0)
     task = make()
