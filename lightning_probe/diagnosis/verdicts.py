@@ -2,7 +2,7 @@
 
 import json
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -38,12 +38,17 @@ class _Streak:
 
 
 class Diagnosis:
-    """Runs the built-in checks and the user's ``rules`` on each training sample."""
+    """Runs the built-in checks and the user's ``rules`` on each training sample.
 
-    def __init__(self, rules: Sequence[Rule], failures: Failures) -> None:
+    The kinds in ``ignore`` are never reported, and so do not stand in for their consequences either.
+    """
+
+    def __init__(self, rules: Sequence[Rule], failures: Failures, ignore: Collection[str] = ()) -> None:
         self.findings: list[Finding] = []
         self._rules = tuple(rules)
         self._failures = failures
+        self._ignored = frozenset(ignore)
+        self._checks = [check for check in CHECKS if check.kind not in self._ignored]
         self._start(Baseline())
 
     def examine(self, sample: Sample) -> list[Finding]:
@@ -63,6 +68,8 @@ class Diagnosis:
 
     def admit(self, finding: Finding) -> bool:
         """Add a finding unless it is known. A run has one of each kind, but a harmless NaN hides no ruinous one."""
+        if finding.kind in self._ignored:
+            return False
         ruinous = finding.details.get("ruinous")
         if any(known.kind == finding.kind and (known.details.get("ruinous") or not ruinous) for known in self.findings):
             return False
@@ -76,7 +83,7 @@ class Diagnosis:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a checkpoint, and forget what came after it."""
-        self.findings = [Finding(**finding) for finding in state["findings"]]
+        self.findings = [Finding(**finding) for finding in state["findings"] if finding["kind"] not in self._ignored]
         self._start(Baseline(**state["baseline"] | {"trained": set(state["baseline"]["trained"])}))
 
     def _start(self, baseline: Baseline) -> None:
@@ -94,7 +101,7 @@ class Diagnosis:
 
     def _judge(self, history: History) -> None:
         sample = history.now.sample
-        for check in CHECKS:
+        for check in self._checks:
             if check.clean and sample.skipped:
                 continue
             streak = self._streaks.pop(check, None)
@@ -123,6 +130,8 @@ class Diagnosis:
                 for finding in rule([*self._recent, sample]) or ():
                     if not isinstance(finding, Finding):
                         raise TypeError(f"it gave {finding!r}, and should yield Finding(kind, name, step, message)")
+                    if finding.kind in self._ignored:
+                        continue
                     if all((known.kind, known.name) != (finding.kind, finding.name) for known in self.findings):
                         self.findings.append(_plain(finding))
 
