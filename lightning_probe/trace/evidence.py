@@ -62,6 +62,14 @@ def extent_of(tensor: Tensor) -> Extent:
     return Extent(shape, dtype, *ends, *kinds)
 
 
+class Growth(NamedTuple):
+    """The run's ``figure``, its loss or its gradient norm, went from ``first`` to ``last`` before the first NaN."""
+
+    figure: str
+    first: float
+    last: float
+
+
 @dataclass(frozen=True)
 class Site:
     """Where in the forward pass an operator ran.

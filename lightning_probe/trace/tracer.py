@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from lightning_probe.failures import Failures
-from lightning_probe.store.sample import Finding
+from lightning_probe.store.sample import Finding, Pulse
 from lightning_probe.summary.ranks import Ranks
 from lightning_probe.trace import suspects
-from lightning_probe.trace.evidence import NAMED, Evidence
+from lightning_probe.trace.evidence import NAMED, Evidence, Growth
 from lightning_probe.trace.rerun import Outcome, Rerun
 from lightning_probe.trace.watch import Reading
 from lightning_probe.trace.window import Window
@@ -19,6 +19,8 @@ from lightning_probe.trace.wording import describe
 _NOT_LOST = "a batch is only run again when non-finite gradients are about to be applied"
 _NOT_ALLOWED = "a batch is only run again under Lightning's automatic optimisation, with unsharded weights"
 _NOT_KEPT = "the batch could not be kept"
+LOSS_GROWTH = 100.0
+NORM_GROWTH = 1e6
 
 
 class _Plan(NamedTuple):
@@ -29,6 +31,32 @@ class _Plan(NamedTuple):
 
     def shared_with(self, other: "_Plan") -> "_Plan":
         return _Plan(min(self.batches, other.batches), self.obstacle or other.obstacle)
+
+
+class _Course:
+    """How the run has gone while it was finite. All ranks know the same."""
+
+    def __init__(self) -> None:
+        self._first_loss = self._last_loss = self._first_norm = math.nan
+
+    def note(self, pulse: Pulse) -> None:
+        if pulse.loss is not None:
+            self._last_loss = pulse.loss
+            if math.isnan(self._first_loss):
+                self._first_loss = pulse.loss
+        if pulse.grad_norm is not None and not math.isfinite(self._first_norm):
+            self._first_norm = pulse.grad_norm
+
+    def growth(self, pulse: Pulse) -> Growth | None:
+        """What shows that the run has diverged by the step of ``pulse``, if anything does."""
+        # Measured from at least 1, since a figure that starts near zero can grow many times and still be small.
+        if abs(self._last_loss) > LOSS_GROWTH * max(abs(self._first_loss), 1.0):
+            return Growth("loss", self._first_loss, self._last_loss)
+        # One update can take the loss from its usual size to infinity. Its gradient overflows later.
+        norm = pulse.grad_norm or 0.0
+        if not math.isfinite(pulse.loss or 0) and NORM_GROWTH * max(self._first_norm, 1.0) < norm < math.inf:
+            return Growth("gradient norm", self._first_norm, norm)
+        return None
 
 
 class Tracer:
@@ -42,6 +70,8 @@ class Tracer:
         self._window = Window(model)
         self._told = False
         self._ruined = False
+        self._course = _Course()
+        self._diverged = False
 
     def note_batch(self, batch: Any, rerun: Callable[[], Any] | None) -> None:
         """A batch starts. ``rerun`` calls the training step on it and returns the result, where that is allowed."""
@@ -55,8 +85,15 @@ class Tracer:
             self._window.clear()
 
     def has_news(self, reading: Reading) -> bool:
-        """Whether this is the first non-finite step, or after harmless ones the first that ruins the weights."""
-        return reading.nonfinite and not self._ruined and (reading.ruinous or not self._told)
+        """Take each step's reading, and say whether it is the first non-finite one, or the first that ruins weights.
+
+        A divergence overflows the loss some steps before the gradients. It is told once, unless the run recovers.
+        """
+        if not reading.nonfinite:
+            self._course.note(reading.pulse)
+            self._diverged = self._diverged and self._course.growth(reading.pulse) is not None
+            return False
+        return not self._ruined and not self._diverged and (reading.ruinous or not self._told)
 
     def explain(self, step: int, reading: Reading, also: Mapping[str, Any] | None = None) -> Finding | None:
         """Say where the step's non-finite values came from, if that is news. The finding comes back on rank 0.
@@ -67,6 +104,8 @@ class Tracer:
         if not self.has_news(reading):
             return None
         self._told, self._ruined = True, reading.ruinous
+        growth = self._course.growth(reading.pulse)
+        self._diverged = growth is not None
         outcome = self._rerun(also or {}) if reading.ruinous else Outcome(gap=_NOT_LOST)
         if outcome.origin is None and not outcome.finite:
             with self._failures.guard("look for a NaN in the batch and the weights"):
@@ -75,7 +114,7 @@ class Tracer:
         with self._failures.guard("gather what is known about the NaN"):
             own = self._evidence(outcome, reading)
         evidence = self._ranks.reduce(own, Evidence.merged)
-        return None if evidence is None else describe(evidence, reading, step, self._ranks.size)
+        return None if evidence is None else describe(evidence, reading, step, self._ranks.size, growth)
 
     def _rerun(self, also: Mapping[str, Any]) -> Outcome:
         plan, rerun = _Plan(obstacle=_NOT_KEPT), None

@@ -1,10 +1,11 @@
 """Turning the evidence about the first NaN into a finding."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from lightning_probe.store.sample import Finding
-from lightning_probe.trace.evidence import Evidence, Extent, Origin, Site
+from lightning_probe.trace.evidence import Evidence, Extent, Growth, Origin, Site
 from lightning_probe.trace.watch import STUCK_AFTER_SKIPS, Reading
 
 _FIX_BY_KIND = {
@@ -27,6 +28,10 @@ _FIX_BY_OPERATORS = {
 _FIX_BY_OPERATOR = {name: fix for names, fix in _FIX_BY_OPERATORS.items() for name in names.split()}
 _FIX_MASK = "Check the mask: a row that is masked everywhere, or a masked target, has no finite answer."
 _FIX_OVERFLOW = "Values have grown too large: lower the learning rate, clip gradients or normalise the inputs."
+_FIX_DIVERGED = (
+    "Lower the learning rate tenfold or more, add warm-up or clip gradients. Check the scale of the inputs and "
+    "targets, and the sign of the loss."
+)
 _FIX_HALF = "The result does not fit float16: use bfloat16, or compute this part in float32."
 _FIX_OPERATOR = "Check that the inputs are in the operator's domain, and that no constant in the line is non-finite."
 _FIX_LOSS = "Look for a mean over no elements or over only ignored targets, or a term that carries no gradient."
@@ -34,8 +39,19 @@ _FIX_UNKNOWN = "Look at the layers' nonfinite counts at the next sample, or run 
 _LARGE = 1e15
 
 
-def describe(evidence: Evidence, reading: Reading, step: int, ranks: int) -> Finding:
-    """The finding for what all ``ranks`` together know about ``step``."""
+def describe(evidence: Evidence, reading: Reading, step: int, ranks: int, growth: Growth | None = None) -> Finding:
+    """The finding for what all ``ranks`` together know about ``step``, which came after any ``growth``."""
+    finding, origin = _located(evidence, reading, step, ranks), evidence.origin
+    if growth is None or (origin is not None and origin.kind == "batch"):
+        return replace(finding, details={**finding.details, "diverged": False})
+    # Where a diverging run first overflows is chance, so no layer is named.
+    place = _symptoms(evidence, reading, ranks) if origin is None else finding.message
+    message = f"The run diverged: its {growth.figure} grew from {growth.first:.3g} to {growth.last:.3g}. {place}"
+    details = {**finding.details, "diverged": True} | ({"origin": "unknown"} if origin is None else {})
+    return Finding("nonfinite", "", step, message, _FIX_DIVERGED, details)
+
+
+def _located(evidence: Evidence, reading: Reading, step: int, ranks: int) -> Finding:
     origin, norm = evidence.origin, reading.pulse.grad_norm
     gap = evidence.gap or "the ranks did not reach the same collectives when the batch was run again"
     # Ranks share their gradients, so only a loss that is not everyone's tells them apart.

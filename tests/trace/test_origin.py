@@ -316,6 +316,22 @@ def test_a_harmless_nan_does_not_use_up_the_one_rerun():
     assert told == [(0, None), (2, "aten.div")]
 
 
+def test_a_divergence_is_told_once_and_hides_no_nan_after_a_recovery():
+    layer, x = nn.Linear(1, 1), torch.ones(1)
+    watch, tracer = Watch(Ranks(), Failures()), Tracer(layer, str, Ranks(), Failures())
+    told = []
+    for step, (factor, offset) in enumerate([(0, 1), (0, 1e9), (0, math.inf), (0, math.inf), (0, 1), (math.nan, 0)]):
+        layer.zero_grad()
+        tracer.note_batch(x, None)
+        watch.note_loss(loss := layer(x) * factor + offset)
+        loss.backward()
+        watch.note_gradients(0, list(layer.parameters()), None, False)
+        if finding := tracer.explain(step, watch.read(step)):
+            told.append((step, finding.details["diverged"]))
+        tracer.end_step()
+    assert told == [(2, True), (5, False)]
+
+
 def test_a_batch_may_hold_anything():
     class Collector(Net):
         def on_after_batch_transfer(self, batch, dataloader_idx):
