@@ -9,24 +9,28 @@ from lightning_probe.diagnosis.suspicion import Suspicion
 
 
 class Check(NamedTuple):
-    """``look`` judges the latest sample. With ``clean``, it passes over steps that the scaler skipped."""
+    """``look`` judges the latest sample. With ``clean``, it passes over steps that the scaler skipped.
+
+    No number of close samples confirms a ``slow`` one: within a few steps it may pass, or end in a NaN that says more.
+    """
 
     kind: str
     look: Callable[[History], Suspicion | None]
     clean: bool = True
+    slow: bool = False
 
 
 # Causes come before their consequences.
 CHECKS = (
     Check("unregistered_module", wiring.unregistered, clean=False),
     Check("not_optimized", wiring.not_optimized),
-    Check("no_gradient", wiring.missing_gradient),
+    Check("no_gradient", wiring.missing_gradient, slow=True),
     Check("duplicate_batches", wiring.duplicate_batches, clean=False),
     Check("nonfinite", numerics.nonfinite, clean=False),
     Check("ranks_diverged", wiring.ranks_diverged, clean=False),
     Check("exploding", scale.activations_explode_with_depth, clean=False),
-    Check("update_too_large", updates.update_too_large),
-    Check("exploding", scale.activations_explode_with_time),
+    Check("update_too_large", updates.update_too_large, slow=True),
+    Check("exploding", scale.activations_explode_with_time, slow=True),
     Check("precision_risk", numerics.near_overflow, clean=False),
     Check("attention_collapse", units.attention_collapse),
     Check("saturated", units.saturated),
@@ -36,8 +40,9 @@ CHECKS = (
     Check("vanishing_gradients", scale.gradients_vanish_with_depth),
     Check("collapsed", units.collapsed),
     Check("vanishing_gradients", scale.gradients_vanish_with_time),
-    Check("no_gradient", scale.gradient_is_zero),
-    Check("update_too_small", updates.update_too_small),
+    Check("no_gradient", scale.gradient_is_zero, slow=True),
+    Check("update_too_small", updates.update_too_small, slow=True),
+    Check("update_too_small", updates.rate_ran_out, slow=True),
 )
 KINDS = tuple(dict.fromkeys(check.kind for check in CHECKS))
 

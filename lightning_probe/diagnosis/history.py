@@ -6,16 +6,21 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_probe.diagnosis.strides import JOLT_RATIO, Stride, fastest_ratios, leap, long_stride
+from lightning_probe.diagnosis.strides import JOLT_RATIO, SMALL_RATIO, Stride, leap, least_ratio, long_stride, paces
 from lightning_probe.diagnosis.view import View, largest, masks
 from lightning_probe.store.sample import Sample
 
 RECTIFIERS = frozenset({"ReLU", "ReLU6"})
+DECAYED_RATE = 1e-3
 
 
 @dataclass
 class Baseline:
-    """How the run began and the best it has done. Plain values, which go into the checkpoint."""
+    """How the run began and the best it has done. Plain values, which go into the checkpoint.
+
+    Attributes:
+        stalled_since: The step from which all optimizers, having once moved, have had no learning rate to speak of.
+    """
 
     first_step: int | None = None
     first_loss: float = math.nan
@@ -25,6 +30,8 @@ class Baseline:
     first_logits: dict[str, float] = field(default_factory=dict)
     first_slopes: dict[str, float] = field(default_factory=dict)
     peak_ratios: dict[int, float] = field(default_factory=dict)
+    peak_rates: dict[int, float] = field(default_factory=dict)
+    stalled_since: int | None = None
     trained: set[str] = field(default_factory=set)
 
 
@@ -80,11 +87,22 @@ class History:
         for name, heads in now.sample.attention.items():
             if name not in baseline.first_logits:
                 baseline.first_logits[name] = largest(heads.max_logit)
-        for optimizer, ratio in fastest_ratios(now).items():
-            baseline.peak_ratios[optimizer] = max(ratio, baseline.peak_ratios.get(optimizer, 0.0))
+        self._note_paces()
         self._note_jolt()
         self._note_training()
         self._note_silences()
+
+    def _note_paces(self) -> None:
+        baseline, stalled = self.baseline, []
+        for optimizer, (ratio, lr) in paces(self.now).items():
+            peak_ratio = baseline.peak_ratios[optimizer] = max(ratio, baseline.peak_ratios.get(optimizer, 0.0))
+            peak_lr = baseline.peak_rates[optimizer] = float(np.fmax(lr, baseline.peak_rates.get(optimizer, math.nan)))
+            has_moved = peak_ratio >= least_ratio(peak_lr)
+            stalled.append(has_moved and ratio < SMALL_RATIO and lr < DECAYED_RATE * peak_lr)
+        if not all(stalled):
+            baseline.stalled_since = None
+        elif stalled and baseline.stalled_since is None:
+            baseline.stalled_since = self.now.sample.step
 
     def _note_jolt(self) -> None:
         self.stride = long_stride(self.now)
@@ -111,6 +129,7 @@ class History:
         outputs, gradients = self.now["activation"], self.now["activation_grad"]
         counts, zeros = outputs["count"].tolist(), gradients["zero_frac"].tolist()
         silences = {}
+        last_reached = np.flatnonzero(gradients["rms"] > 0).max(initial=-1)
         for row, (name, layer) in enumerate(zip(outputs.names, outputs.layers, strict=True)):
             if (units := outputs.units(row)) is None:
                 continue
@@ -118,8 +137,9 @@ class History:
                 off = units[1] <= 0
             elif (at := gradients.index.get(name)) is not None and zeros[at] > 0.5 and not masks(layer):
                 # F.relu has no module. It shows in the layer before it: never positive, and no gradient comes back.
+                # That is no sign if none comes from the loss at all, or in a lone unit, as softmax leaves one so too.
                 slopes = gradients.units(at)
-                if slopes is None or slopes.shape != units.shape:
+                if slopes is None or slopes.shape != units.shape or at > last_reached or units.shape[1] == 1:
                     continue
                 off = (units[1] <= 0) & (slopes[0] == 0) & (slopes[1] == 0)
             else:

@@ -140,8 +140,8 @@ def gradient_is_zero(history: History) -> Suspicion | None:
     return Suspicion(
         cut[-1],
         f"The gradient that comes back to {listed(cut)} is zero or as good as zero.",
-        f"Look after {cut[-1]} for round(), sign(), a clamp, a product with zero, a tanh or sigmoid with huge inputs, "
-        "or several layers in a row that start at zero.",
+        f"Look after {cut[-1]} for round(), sign(), a clamp, a product with zero, a softmax over a single value, "
+        "a ReLU that is always off, a tanh or sigmoid with huge inputs, or several layers in a row that start at zero.",
         affected=cut,
     )
 

@@ -14,6 +14,9 @@ USUAL_WEIGHT = 0.02
 LARGE_RATIO = 0.2
 JOLT_RATIO = 2.0
 JOLT_GROWTH = 10.0
+SMALL_RATIO = 1e-6
+TINY_RATE = 2e-7
+SMALL_RATIO_AT_TINY_RATE = 1e-5
 
 
 class Stride(NamedTuple):
@@ -25,6 +28,13 @@ class Stride(NamedTuple):
     names: list[str]
     since: int
     step: int
+
+
+class Pace(NamedTuple):
+    """An optimizer's step: the ratio of its fastest matrix, and its highest learning rate."""
+
+    ratio: float
+    lr: float
 
 
 def long_stride(view: View) -> Stride | None:
@@ -54,15 +64,26 @@ def leap(before: View, now: View) -> Stride | None:
     return Stride(growth, largest(now["update"]["lr"]), "", weights.names, before.sample.step, now.sample.step)
 
 
-def fastest_ratios(view: View) -> dict[int, float]:
-    """For each optimizer that stepped, the update-to-weight ratio of its fastest matrix."""
+def paces(view: View) -> dict[int, Pace]:
+    """The pace of each optimizer that stepped."""
+    found = {}
+    for optimizer in view.sample.stepped:
+        updates = held_by(view, optimizer)
+        ratio = largest(np.fmin(updates["ratio"], updates["rms"] / USUAL_WEIGHT))
+        if ratio >= 0:
+            found[optimizer] = Pace(ratio, largest(updates["lr"]))
+    return found
+
+
+def held_by(view: View, optimizer: int) -> Table:
+    """The updates of one optimizer's matrices."""
     updates = view.matrices("update")
-    fastest: dict[int, float] = {}
-    for name, ratio in zip(updates.names, updates["ratio"].tolist(), strict=True):
-        optimizer = view.parameters[name].optimizer
-        if optimizer is not None and ratio >= fastest.get(optimizer, 0.0):
-            fastest[optimizer] = ratio
-    return fastest
+    return updates.where([view.parameters[name].optimizer == optimizer for name in updates.names])
+
+
+def least_ratio(lr: float) -> float:
+    """The smallest step that trains. Gentle fine-tuning moves as little as Adam at 1e-7 does, but at a higher rate."""
+    return SMALL_RATIO_AT_TINY_RATE if lr < TINY_RATE else SMALL_RATIO
 
 
 def owner(names: list[str], updates: Table) -> str:

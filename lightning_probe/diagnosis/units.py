@@ -39,11 +39,14 @@ def dead_units(history: History) -> Suspicion | None:
         return None
     name, *others = dead
     off, width = dead[name]
-    subject = name if outputs.layers[outputs.index[name]].type in RECTIFIERS else f"the ReLU after {name}"
+    evidence = (
+        "stay off for every input, so they pass on no signal and no gradient"
+        if outputs.layers[outputs.index[name]].type in RECTIFIERS
+        else "are never positive and get no gradient, as when a ReLU after them stays off for every input"
+    )
     return Suspicion(
         name,
-        f"{off} of the {width} units of {subject} stay off for every input, so they pass on no signal and no "
-        f"gradient.{likewise(others)}",
+        f"{off} of the {width} units of {name} {evidence}.{likewise(others)}",
         "Lower the learning rate or add warm-up, check this layer's bias and the scale of its input, or use a "
         "normalisation layer, LeakyReLU or GELU.",
         {"dead": off, "units": width},

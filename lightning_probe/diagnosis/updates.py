@@ -1,11 +1,14 @@
 """Checks on the size of the optimizer's steps."""
 
+import numpy as np
+
 from lightning_probe.diagnosis.history import History
-from lightning_probe.diagnosis.strides import fastest_ratios, owner
+from lightning_probe.diagnosis.strides import USUAL_WEIGHT, held_by, least_ratio, owner, paces
 from lightning_probe.diagnosis.suspicion import Suspicion
 from lightning_probe.diagnosis.view import Table, View, largest
 
-SMALL_RATIO = 1e-6
+SETTLED_GRADIENT = 1e-3  # Of the weight. A new network's is over ten times that.
+STALLED_FACTOR = 4
 
 
 def update_too_large(history: History) -> Suspicion | None:
@@ -26,20 +29,19 @@ def update_too_large(history: History) -> Suspicion | None:
 
 
 def update_too_small(history: History) -> Suspicion | None:
-    """An optimizer that has never moved any matrix noticeably, and is not warming up."""
+    """An optimizer that has never moved any matrix noticeably, and is neither warming up nor at an optimum."""
     now, baseline = history.now, history.baseline
     if baseline.first_step != 0:  # The run may have been quick before it was watched.
         return None
-    for optimizer, ratio in fastest_ratios(now).items():
-        if baseline.peak_ratios[optimizer] >= SMALL_RATIO:
+    for optimizer, (ratio, lr) in paces(now).items():
+        if baseline.peak_ratios[optimizer] >= least_ratio(baseline.peak_rates[optimizer]):
             continue
-        updates = _held_by(now, optimizer)
-        lr = largest(updates["lr"])
-        if history.before and lr > largest(_held_by(history.before, optimizer)["lr"]):
+        updates = held_by(now, optimizer)
+        if history.before and lr > largest(held_by(history.before, optimizer)["lr"]):
             continue
         # A warm-up that is stepped once an epoch looks flat, so judge it by the rate that its scheduler works from.
         base_lr = max(now.parameters[name].base_lr or 0.0 for name in updates.names)
-        if base_lr > lr and ratio * base_lr >= SMALL_RATIO * lr:
+        if (base_lr > lr and ratio * base_lr >= least_ratio(base_lr) * lr) or _has_converged(now, updates, ratio, lr):
             continue
         return Suspicion(
             owner(updates.names, now.matrices("update")),
@@ -53,9 +55,31 @@ def update_too_small(history: History) -> Suspicion | None:
     return None
 
 
-def _held_by(view: View, optimizer: int) -> Table:
-    updates = view.matrices("update")
-    return updates.where([view.parameters[name].optimizer == optimizer for name in updates.names])
+def rate_ran_out(history: History) -> Suspicion | None:
+    """A rate that decayed to nothing early. A healthy decay ends with the run, or once the task is learned."""
+    now, baseline = history.now, history.baseline
+    since = baseline.stalled_since
+    if since is None or baseline.first_step != 0 or now.sample.step < STALLED_FACTOR * since or history.has_learned:
+        return None
+    lr, peak = largest(now["update"]["lr"]), max(baseline.peak_rates.values())
+    return Suspicion(
+        "",
+        f"The learning rate has decayed from {peak:.3g} to {lr:.3g}, and the weights have all but stood still from "
+        f"step {since} to step {now.sample.step}.{history.loss_trend}",
+        "Check the schedule's length, and whether a scheduler that counts epochs is stepped after every batch.",
+        {"lr": lr, "since": since},
+    )
+
+
+def _has_converged(view: View, updates: Table, ratio: float, lr: float) -> bool:
+    """Whether the steps are small because the gradient is, before any clipping. Then the rate is not at fault."""
+    if "weight_grad" not in view.sample.signals:
+        return ratio < SETTLED_GRADIENT * lr
+    gradients, weights = view["weight_grad"], view["weight"]
+    gradients = gradients.where([name in updates.index for name in gradients.names])
+    sizes = dict(zip(weights.names, weights["rms"].tolist(), strict=True))
+    scales = np.fmax([sizes.get(name, 0.0) for name in gradients.names], USUAL_WEIGHT)
+    return largest(gradients["rms"] / scales) < SETTLED_GRADIENT
 
 
 def _at(lr: float) -> str:

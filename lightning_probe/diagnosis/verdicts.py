@@ -1,8 +1,7 @@
 """Decides which suspicions become findings: each once, when it has lasted, and a cause in place of its consequences."""
 
-import json
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -10,13 +9,11 @@ import numpy as np
 
 from lightning_probe.diagnosis.checks import CHECKS, Check, explains
 from lightning_probe.diagnosis.history import Baseline, History
+from lightning_probe.diagnosis.rules import Rule, findings_of, plain
 from lightning_probe.diagnosis.suspicion import Suspicion
 from lightning_probe.diagnosis.view import View
 from lightning_probe.failures import Failures
 from lightning_probe.store.sample import Finding, Sample
-
-Rule = Callable[[Sequence[Sample]], Iterable[Finding]]
-"""A user's rule. It gets the recent training samples, latest last; only the latest has images and per-unit figures."""
 
 RECENT_SAMPLES = 8
 LASTING_SAMPLES = 3
@@ -32,9 +29,12 @@ class _Streak:
     since: int
     samples: int
 
-    def has_lasted(self, step: int) -> bool:
-        needed = LASTING_SAMPLES if step - self.since >= LASTING_STEPS else LASTING_SAMPLES_ALONE
-        return self.suspicion.certain or self.samples >= needed
+    def has_lasted(self, check: Check, step: int) -> bool:
+        if self.suspicion.certain:
+            return True
+        if step - self.since >= LASTING_STEPS:
+            return self.samples >= LASTING_SAMPLES
+        return self.samples >= LASTING_SAMPLES_ALONE and not check.slow
 
 
 class Diagnosis:
@@ -73,7 +73,7 @@ class Diagnosis:
         ruinous = finding.details.get("ruinous")
         if any(known.kind == finding.kind and (known.details.get("ruinous") or not ruinous) for known in self.findings):
             return False
-        self.findings.append(_plain(finding))
+        self.findings.append(plain(finding))
         return True
 
     def state_dict(self) -> dict[str, Any]:
@@ -111,7 +111,7 @@ class Diagnosis:
                     self._streaks[check] = _Streak(suspicion, since, samples + 1)
         suspects = [check for check in CHECKS if check in self._streaks]
         for position, check in enumerate(suspects):
-            if self._streaks[check].has_lasted(sample.step):
+            if self._streaks[check].has_lasted(check, sample.step):
                 cause = next((earlier for earlier in suspects[:position] if explains(earlier.kind, check)), check)
                 if not self._is_explained(cause) and not self._is_explained(check):
                     self.admit(self._streaks[cause].suspicion.finding(cause.kind, sample.step))
@@ -127,16 +127,7 @@ class Diagnosis:
     def _ask_rules(self, sample: Sample) -> None:
         for rule in self._rules:
             with self._failures.guard(f"run the rule {getattr(rule, '__name__', type(rule).__name__)}"):
-                for finding in rule([*self._recent, sample]) or ():
-                    if not isinstance(finding, Finding):
-                        raise TypeError(f"it gave {finding!r}, and should yield Finding(kind, name, step, message)")
-                    if finding.kind in self._ignored:
-                        continue
-                    if all((known.kind, known.name) != (finding.kind, finding.name) for known in self.findings):
-                        self.findings.append(_plain(finding))
-
-
-def _plain(finding: Finding) -> Finding:
-    """A NumPy scalar left in a finding would make the user's checkpoint fail to load with ``weights_only=True``."""
-    fields = vars(finding) | {"details": dict(finding.details)}
-    return Finding(**json.loads(json.dumps(fields, default=lambda value: value.tolist())))
+                for finding in findings_of(rule, [*self._recent, sample]):
+                    is_new = all((known.kind, known.name) != (finding.kind, finding.name) for known in self.findings)
+                    if is_new and finding.kind not in self._ignored:
+                        self.findings.append(finding)

@@ -67,7 +67,18 @@ def missing_gradient(history: History) -> Suspicion | None:
         return None
     owners = {now.parameters[name].layer for name in names}
     cut_off = [layer.name for layer in now["activation"].layers if layer.name in owners and not layer.composite]
-    if cut_off:
+    reached = {each.layer for name, each in now.parameters.items() if name in history.baseline.trained}
+    if owners <= reached:
+        evidence = " The rest of that layer gets one, so the layer is connected to the loss."
+        if all(name.endswith("bias") for name in names):
+            fix = (
+                "A loss that uses only derivatives of the output, as in a physics-informed network, does not depend on "
+                "the last bias. If the output's level matters, add a term on the output itself, such as a boundary "
+                "condition."
+            )
+        else:
+            fix = "Use the parameter in forward(), and not through detach(), .data or item()."
+    elif cut_off:
         evidence = f" {cut_off[-1]} runs, but the loss does not depend on it through autograd."
         fix = (
             f"Look after {cut_off[-1]} for detach(), .data, no_grad, a trip through NumPy, or a result that is dropped."

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from lightning_probe import ActivationProbe, Finding, Probe, ProbeWarning, load
@@ -39,11 +40,11 @@ def test_a_resumed_run_keeps_its_finding_and_does_not_repeat_it(tmp_path, capfd)
 def test_a_run_resumed_after_its_decay_is_not_too_slow(tmp_path):
     class Decayed(Task):
         def on_train_batch_start(self, batch, batch_idx):
-            self.trainer.optimizers[0].param_groups[0]["lr"] = 0.1 if self.global_step < 4 else 1e-9
+            self.trainer.optimizers[0].param_groups[0]["lr"] = 0.1 if self.global_step < 40 else 1e-9
 
-    trainer, _ = train(tmp_path, lambda: Decayed(mlp(), sgd(0.1)), steps=8)
+    trainer, _ = train(tmp_path, lambda: Decayed(mlp(), sgd(0.1)), steps=44)
     trainer.save_checkpoint(tmp_path / "last.ckpt")
-    _, probe = train(tmp_path, lambda: Decayed(mlp(), sgd(0.1)), steps=40, checkpoint=tmp_path / "last.ckpt")
+    _, probe = train(tmp_path, lambda: Decayed(mlp(), sgd(0.1)), steps=110, checkpoint=tmp_path / "last.ckpt")
     assert probe.findings == []
 
 
@@ -68,8 +69,25 @@ def test_a_user_s_rule_reports_once_and_can_stop_training(tmp_path):
     assert train(tmp_path / "stopped", mlp, rules=[third_sample], stop_on="third")[0].global_step == 5
 
 
+def test_a_rule_may_return_one_finding_or_none(tmp_path):
+    finding = Finding("second", "", 2, "Seen.")
+    _, probe = train(tmp_path, mlp, steps=6, rules=[lambda samples: finding if len(samples) == 2 else None])
+    assert probe.findings == [finding]
+
+
 @pytest.mark.parametrize(
-    ("rule", "cause"), [(lambda samples: 1 / 0, "ZeroDivision"), (lambda samples: ["x"], "Finding")]
+    ("rule", "cause"),
+    [
+        (lambda samples: 1 / 0, "ZeroDivision"),
+        (lambda samples: ["x"], "'x'.*Finding"),
+        (lambda samples: True, "True.*Finding"),
+        (lambda samples: [Finding("own", "a", 0, 1.5)], "message is 1.5"),
+        (lambda samples: [Finding("own", None, 0, "Seen.")], "name is None"),
+        (lambda samples: [Finding("own", "a", "Seen.", 0)], "step is 'Seen.'"),
+        (lambda samples: [Finding("own", "a", 0, "Seen.", {"size": 1})], "fix is"),
+        (lambda samples: [Finding("own", "a", 0, "Seen.", details=[1])], "details is"),
+        (lambda samples: [Finding("own", "a", 0, "Seen.", details={"a": object()})], "details.*JSON"),
+    ],
 )
 def test_a_broken_rule_costs_one_warning_and_no_finding(tmp_path, rule, cause):
     with pytest.warns(ProbeWarning, match=cause) as told:
@@ -78,13 +96,38 @@ def test_a_broken_rule_costs_one_warning_and_no_finding(tmp_path, rule, cause):
     assert found(probe.findings) == DEAD
 
 
+def regression(lr):
+    return Task(mlp(8, 4), sgd(lr), loss=lambda out, labels: F.mse_loss(out, F.one_hot(labels, 4).float()))
+
+
+@pytest.mark.parametrize(("lr", "interval"), [(100, 50), (100, 1), (1e5, 50), (1e20, 50)])
+def test_a_divergence_is_one_finding_that_blames_the_rate(tmp_path, lr, interval):
+    _, probe = train(tmp_path, lambda: regression(lr), 30, every_n_steps=interval)
+    (finding,) = probe.findings
+    assert not np.isfinite(load(tmp_path).steps.grad_norm.iloc[-1])
+    assert (finding.kind, finding.name, finding.details["diverged"]) == ("nonfinite", "", True)
+    assert "diverged" in finding.message
+    assert "Lower the learning rate" in finding.fix
+
+
+def test_a_plain_loop_that_diverges_gets_one_finding(tmp_path):
+    net = mlp(8, 16, 1)
+    optimizer = torch.optim.SGD(net.parameters(), 10)
+    with Probe(net, optimizer, log_dir=tmp_path, images=False) as probe:
+        for _ in range(20):
+            optimizer.zero_grad()
+            F.mse_loss(net(torch.randn(32, 8)), torch.randn(32, 1)).backward()
+            optimizer.step()
+    assert [finding.details.get("diverged") for finding in probe.findings] == [True]
+
+
 def test_a_plain_loop_gets_the_same_finding(tmp_path):
     net = dead()
     optimizer = torch.optim.Adam(net.parameters())
     with Probe(net, optimizer, log_dir=tmp_path, every_n_steps=1, images=False) as probe:
         for _ in range(12):
             optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(net(torch.randn(32, 8)), torch.randint(4, (32,))).backward()
+            F.cross_entropy(net(torch.randn(32, 8)), torch.randint(4, (32,))).backward()
             optimizer.step()
     assert found(probe.findings) == [("dead_units", "b")]
 

@@ -93,6 +93,39 @@ def faint_loss(logits, labels):
     return 1e-5 * F.cross_entropy(logits, labels)
 
 
+def unlearnable(logits, labels):
+    return F.cross_entropy(logits, labels.roll(1))
+
+
+def converged():
+    """Least squares, from within rounding of its answer."""
+    net = nn.Linear(8, 8)
+    return Task(
+        Net(lambda model, x: model.fitted(x) - x, a=None, b=None, c=None, fitted=net),
+        lambda model: sgd(0.01)(edited(net, weight=lambda w: nn.init.eye_(w).add_(1e-6), bias=zeroed)),
+        loss=lambda residual, _: residual.square().mean(),
+    )
+
+
+def one_logit():
+    net = shifted(mlp(8, 32, 1), "2", -3)
+    return Task(net, loss=lambda logit, labels: F.mse_loss(logit.softmax(-1)[:, 0], (labels > 1).float()))
+
+
+def one_score():
+    def forward(net, x):
+        return net.c(net.b(net.a(x) * net.score(x).softmax(-1)))
+
+    return shifted(Net(forward, score=nn.Linear(8, 1)), "score", -9)
+
+
+def late_branch():
+    calls = iter(range(1000))
+    return Net(lambda net, x: net.c(net.b(net.a(x))) + (net.d(x) if next(calls) > 30 else 0), d=nn.Linear(8, 4))
+
+
+LASTING = {"steps": 61, "every_n_steps": 6}
+EVERY_STEP = {"every_n_steps": 1}
 UNWATCHED = {"watch": False}
 FAULTS = {
     "dead nn.ReLU": (lambda: shifted(mlp(), "2", -5), "dead_units", "net.2"),
@@ -115,7 +148,7 @@ FAULTS = {
     ),
     "large weights": (lambda: drawn(mlp(8, *[32] * 5, 4), 1), "exploding", "net.4"),
     "large weights, no watch": (lambda: drawn(mlp(8, *[32] * 5, 4), 3), "exploding", "net.4", UNWATCHED),
-    "normalised, no skips": (partial(normalised, 70), "exploding", "net.0", {"steps": 14}),
+    "normalised, no skips": (partial(normalised, 70), "exploding", "net.0", {"steps": 14, "every_n_steps": 2}),
     "loss with the wrong sign": (
         lambda: Task(mlp(), adam(2e-2), loss=lambda *pair: -F.cross_entropy(*pair)),
         "exploding",
@@ -124,8 +157,23 @@ FAULTS = {
     ),
     "tiny rate": (lambda: Task(mlp(), sgd(1e-7)), "update_too_small", ""),
     "tiny rate that decays": (lambda: Task(mlp(), adam(1e-8), lambda step: 0.9**step), "update_too_small", ""),
-    "huge rate": (lambda: Task(mlp(), adam(3)), "update_too_large", "", {"steps": 60}),
-    "huge rate in one group": (lambda: Task(Net(), two_rates), "update_too_large", "net.c"),
+    "Adam at 1e-7": (lambda: Task(mlp(8, 256, 256, 4), adam(1e-7)), "update_too_small", ""),
+    "Adam at 1e-7, zero head": (lambda: Task(edited(mlp(), _4__weight=zeroed), adam(1e-7)), "update_too_small", ""),
+    "tiny rate, updates only": (lambda: Task(mlp(), sgd(1e-7)), "update_too_small", "", {"record": "update"}),
+    "clipped to nothing": (
+        lambda: Task(mlp(), sgd(0.01)),
+        "update_too_small",
+        "",
+        {"trainer": lambda: {"gradient_clip_val": 1e-6}},
+    ),
+    "rate gone in a few steps": (
+        lambda: Task(mlp(), schedule=lambda step: max(1 - step / 5, 0)),
+        "update_too_small",
+        "",
+        {"steps": 301, "every_n_steps": 50},
+    ),
+    "huge rate": (lambda: Task(mlp(), adam(3)), "update_too_large", ""),
+    "huge rate in one group": (lambda: Task(Net(), two_rates, loss=unlearnable), "update_too_large", "net.c"),
     "huge rate between samples": (
         lambda: Task(mlp(), adam(1e-3), lambda step: 3e3 if 3 < step < 8 else 1),
         "update_too_large",
@@ -138,6 +186,12 @@ FAULTS = {
         lambda: nn.Sequential(nn.Linear(8, 8), Apply(torch.round), mlp(8, 16, 16, 16, 4)),
         "no_gradient",
         "net.0",
+    ),
+    "softmax over one logit": (one_logit, "no_gradient", "net.2"),
+    "ReLU on the output, all off": (
+        lambda: shifted(Net(lambda net, x: F.relu(net.c(net.b(net.a(x))))), "c", -9),
+        "no_gradient",
+        "net.c",
     ),
     "unused layer": (lambda: Net(spare=mlp()), "no_gradient", "net.spare"),
     "unused parameter": (lambda: Net(gain=nn.Parameter(torch.ones(1))), "no_gradient", "net.gain"),
@@ -193,7 +247,23 @@ HEALTHY = {
     "bias before BatchNorm": (partial(normalised, 3),),
     "warm-up by epoch": (lambda: Task(edited(mlp(), _4__weight=zeroed), schedule=lambda step: 0.0),),
     "warm-up without a scheduler's base": (lambda: Task(mlp(), adam(1e-9), lambda step: 1.0 + step),),
-    "decay to zero": (lambda: Task(mlp(), schedule=lambda step: 0.01**step),),
+    "decay to zero, long tail": (
+        lambda: Task(mlp(), sgd(0.01), lambda step: max(1 - step / 30, 0)),
+        {"steps": 140, "every_n_steps": 10},
+    ),
+    "quick decay that solved the task": (
+        lambda: Task(mlp(), adam(3e-2), lambda step: max(1 - step / 20, 0)),
+        {"steps": 161, "every_n_steps": 10},
+    ),
+    "gentle fine-tuning": (lambda: Task(mlp(8, 256, 256, 4), adam(5e-7)),),
+    "converged from the start": (converged,),
+    "converged, updates only": (converged, {"record": "update"}),
+    "late warm-up, every step": (lambda: Task(mlp(), adam(1e-9), lambda step: 1e6 if step > 30 else 1), EVERY_STEP),
+    "large first steps, every step": (
+        lambda: Task(mlp(8, 4), adam(0.15), lambda step: 1.3**step if step < 10 else 1e-3, loss=unlearnable),
+        EVERY_STEP,
+    ),
+    "branch that joins late, every step": (late_branch, EVERY_STEP),
     "LBFGS": (lambda: Task(mlp(8, 4), lambda net: torch.optim.LBFGS(net.parameters(), max_iter=5), batch=256),),
     "heads that take turns": (taking_turns,),
     "idle pooler and expert": (lambda: Net(pooler=nn.Linear(4, 4), experts=nn.ModuleList([nn.Linear(4, 4)])),),
@@ -220,7 +290,7 @@ HEALTHY = {
 @pytest.mark.parametrize("case", FAULTS)
 def test_a_fault_gives_one_finding_in_its_layer(tmp_path, case):
     make, kind, name, *options = FAULTS[case]
-    _, probe = train(tmp_path, make, **dict(*options))
+    _, probe = train(tmp_path, make, **LASTING | dict(*options))
     assert found(probe.findings) == [(kind, name)]
     assert probe.findings[0].message
     assert probe.findings[0].fix
@@ -229,7 +299,24 @@ def test_a_fault_gives_one_finding_in_its_layer(tmp_path, case):
 @pytest.mark.parametrize("case", HEALTHY)
 def test_a_healthy_look_alike_gives_none(tmp_path, case):
     make, *options = HEALTHY[case]
-    assert train(tmp_path, make, **dict(*options))[1].findings == []
+    assert train(tmp_path, make, **LASTING | dict(*options))[1].findings == []
+
+
+def test_a_score_without_a_gradient_is_not_taken_for_a_dead_relu(tmp_path):
+    assert "dead_units" not in dict(found(train(tmp_path, one_score, **LASTING)[1].findings))
+
+
+def test_a_bias_that_a_derivative_drops_is_not_blamed_on_a_detach(tmp_path):
+    def slope(net, x):
+        return torch.autograd.grad(net.field(x.requires_grad_()).sum(), x, create_graph=True)[0]
+
+    def make():
+        return Net(slope, a=None, b=None, c=None, field=mlp(8, 32, 1, act=nn.Tanh))
+
+    (finding,) = train(tmp_path, make, **LASTING)[1].findings
+    assert (finding.kind, finding.details["affected"]) == ("no_gradient", ["net.field.2.bias"])
+    assert "derivatives" in finding.fix
+    assert "detach" not in finding.message + finding.fix
 
 
 def test_the_dead_units_counted_are_those_planted(tmp_path):

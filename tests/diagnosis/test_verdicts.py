@@ -30,8 +30,8 @@ def bare_sample(step, **fields):
     )
 
 
-def findings(samples):
-    diagnosis = Diagnosis((), Failures())
+def findings(samples, ignore=()):
+    diagnosis = Diagnosis((), Failures(), ignore)
     return [(finding.kind, finding.step) for sample in samples for finding in diagnosis.examine(sample)]
 
 
@@ -47,6 +47,24 @@ def test_a_fault_that_comes_and_goes_is_not_reported():
 def test_skipped_steps_and_validation_neither_count_nor_interrupt():
     fields = [{}, {"skipped": True}, {}, {"stage": "val"}, {}]
     assert findings(tanh_sample(50 * at, not more, **more) for at, more in enumerate(fields)) == [("saturated", 200)]
+
+
+def test_an_ignored_kind_does_not_stand_in_for_its_consequences():
+    samples = [
+        tanh_sample(50 * index, stuck=True, totals={"loss": 2.3, "grad_norm": 1e-9 if index else 1.0})
+        for index in range(5)
+    ]
+    assert findings(samples) == [("saturated", 100)]
+    assert findings(samples, ignore=["saturated"]) == [("vanishing_gradients", 150)]
+
+
+def test_an_ignored_kind_comes_neither_from_a_rule_nor_from_the_watch_nor_from_a_checkpoint():
+    finding = Finding("nonfinite", "a", 0, "Seen.")
+    heeding, ignoring = (Diagnosis([lambda samples: finding], Failures(), ignore) for ignore in ([], ["nonfinite"]))
+    assert heeding.examine(bare_sample(0)) == [finding]
+    ignoring.load_state_dict(heeding.state_dict())
+    assert not ignoring.admit(finding)
+    assert ignoring.examine(bare_sample(0)) == ignoring.findings == []
 
 
 def test_nothing_follows_a_nan_but_a_ruinous_one():
