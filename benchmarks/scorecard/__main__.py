@@ -13,13 +13,18 @@ from statistics import median
 
 import torch
 
+from benchmarks.scorecard import fresh
 from benchmarks.scorecard.faults import FAULTS
 from benchmarks.scorecard.healthy import HEALTHY
 from benchmarks.scorecard.runs import DEADLINE, Record, record
 from benchmarks.scorecard.tasks import Case
 from lightning_probe import ProbeWarning
 
-HALVES = ("tuning", "held-out")
+PARTS = {
+    "tuning": (*HEALTHY[::2], *FAULTS[::2]),
+    "held-out": (*HEALTHY[1::2], *FAULTS[1::2]),
+    "fresh": (*fresh.HEALTHY, *fresh.FAULTS),
+}
 TARGET = 0.95
 
 
@@ -55,13 +60,13 @@ def describe(case: Case, seed: int, run: Record, result: Score) -> str:
     return f"{'ok' if passed else 'WRONG':5} {case.name:34} seed {seed}  loss {trend:20} {found}"
 
 
-def summarise(half: str, scores: list[Score]) -> bool:
-    """Print a half's figures, and say whether they meet the targets."""
+def summarise(part: str, scores: list[Score]) -> bool:
+    """Print a part's figures, and say whether they meet the targets."""
     faults, healthy = [each for each in scores if each.planted], [each for each in scores if not each.planted]
     delays = [each.delay for each in faults if each.named and each.delay is not None]
     alarms = sum(each.wrong > 0 for each in healthy)
     print(
-        f"{half}: {len(delays)} of {len(faults)} faults named within {DEADLINE} samples "
+        f"{part}: {len(delays)} of {len(faults)} faults named within {DEADLINE} samples "
         f"(median {median(delays or [0]):g}), {sum(each.wrong > 0 for each in faults)} with another finding; "
         f"{alarms} of {len(healthy)} healthy runs with a finding"
     )
@@ -70,8 +75,8 @@ def summarise(half: str, scores: list[Score]) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scorecard", description=__doc__)
-    parser.add_argument("--half", choices=HALVES, help="only this half (default: both)")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--part", choices=PARTS, help="only this part (default: all)")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[10, 11, 12])
     parser.add_argument("--only", default="", help="only the cases with this text in their name")
     parser.add_argument("--replay", action="store_true", help="run the checks on cached samples where there are any")
     options = parser.parse_args()
@@ -81,17 +86,17 @@ def main() -> int:
     logging.disable(logging.WARNING)
 
     scores: dict[str, list[Score]] = {}
-    for parity, half in enumerate(HALVES):
-        for case in (*HEALTHY[parity::2], *FAULTS[parity::2]):
-            for seed in options.seeds if options.half in (None, half) and options.only in case.name else ():
+    for part, cases in PARTS.items():
+        for case in cases:
+            for seed in options.seeds if options.part in (None, part) and options.only in case.name else ():
                 with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
                     run = record(case, seed, options.replay)
                 result = score(case, run)
-                scores.setdefault(half, []).append(result)
+                scores.setdefault(part, []).append(result)
                 print(describe(case, seed, run, result), flush=True)
     if not scores:
         parser.error(f"no case has {options.only!r} in its name")
-    met = [summarise(half, results) for half, results in scores.items()]
+    met = [summarise(part, results) for part, results in scores.items()]
     print(f"{time.process_time() / 60:.1f} CPU-minutes")
     return 0 if all(met) else 1
 

@@ -27,6 +27,8 @@ from benchmarks.scorecard.models import (
 from benchmarks.scorecard.tasks import Case, Gan, Task, adam, at, cosine, cross_entropy, float16, sgd, two_ranks
 
 QUICK = (5, 1, 20)
+SPACED = (10, 8, 20)
+"""For the kinds that must last 50 steps, which ten closer samples do not span."""
 
 
 def _spoil_data(task: Task) -> None:
@@ -61,9 +63,9 @@ dead = partial(_fault, "dead_units")
 saturated = partial(_fault, "saturated")
 vanishing = partial(_fault, "vanishing_gradients")
 exploding = partial(_fault, "exploding")
-too_small = partial(_fault, "update_too_small")
-too_large = partial(_fault, "update_too_large")
-no_gradient = partial(_fault, "no_gradient")
+too_small = partial(_fault, "update_too_small", intervals=SPACED)
+too_large = partial(_fault, "update_too_large", intervals=SPACED)
+no_gradient = partial(_fault, "no_gradient", intervals=SPACED)
 not_optimized = partial(_fault, "not_optimized")
 unregistered = partial(_fault, "unregistered_module")
 collapsed = partial(_fault, "collapsed")
