@@ -3,6 +3,7 @@
 import io
 import math
 import textwrap
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -117,9 +118,10 @@ class Board:
         return scalars
 
     def _add_histograms(self, summary: Summary, sample: Sample) -> None:
-        shown = [at for at in self._shown[sample.stage] if sample.rows.counts[at].any()]
+        filled = sample.rows.counts[self._shown[sample.stage]].any(axis=1)
+        shown = list(compress(self._shown[sample.stage], filled))
         exact = _buckets(sample.rows, shown)
-        # The writer's checksum is pure Python, so bytes are time: float32 wherever it tells the edges apart.
+        # Half the bytes: float32 wherever it tells the edges apart.
         with np.errstate(all="ignore"):
             compact = exact.astype("<f4")
             error = np.abs(compact[..., :2] - exact[..., :2]).max(axis=(1, 2))
