@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
 
 FORMAT = 1
 START_FILE = "start.json"
@@ -26,6 +27,12 @@ def segment_name(table: str, number: int) -> str:
     return f"{table}-{number:05d}.arrows"
 
 
+def resolved(location: PathLike) -> str:
+    """A URL as it is, and anything else as an absolute local path, which every library reads alike."""
+    text = os.fspath(location)
+    return text if "://" in text else os.path.abspath(os.path.expanduser(text))
+
+
 class File(NamedTuple):
     """A file of a fit, as it was when listed. ``modified`` is None where the file system does not say."""
 
@@ -34,6 +41,11 @@ class File(NamedTuple):
     path: str
     size: int
     modified: float | None
+
+
+def last_written(files: list[File]) -> float:
+    """When the latest of the files changed, or 0 if that is not known."""
+    return max((file.modified or 0 for file in files), default=0)
 
 
 class Place(NamedTuple):
@@ -45,7 +57,9 @@ class Place(NamedTuple):
     @classmethod
     def at(cls, location: PathLike) -> "Place":
         """The directory at a path or an fsspec URL."""
-        fs, path = url_to_fs(os.fspath(location))
+        text = resolved(location)
+        # fsspec would take "::" in a plain path for a chain of file systems.
+        fs, path = url_to_fs(text) if "://" in text else (LocalFileSystem(), text.replace(os.sep, "/"))
         return cls(fs, path.rstrip("/") or "/")
 
     def files(self) -> list[File]:

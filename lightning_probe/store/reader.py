@@ -10,7 +10,7 @@ from typing import Any, cast
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_probe.failures import ProbeWarning
-from lightning_probe.store.layout import FIT, SEGMENT, START_FILE, PathLike, Place
+from lightning_probe.store.layout import FIT, SEGMENT, START_FILE, PathLike, Place, last_written
 from lightning_probe.store.run import Run
 from lightning_probe.store.snapshot import Snapshot
 
@@ -33,7 +33,8 @@ def load(log_dir: PathLike | Iterable[PathLike]) -> Run:
             f"load got {log_dir!r}. Expected a log directory, such as `trainer.log_dir`, or a list of them."
         )
     roots = [Place.at(location) for location in locations]
-    stores = [store for root in roots for store in _require_stores(root)]
+    found = [_require_stores(root) for root in roots]
+    stores = [store for some in found for store in some]
     snapshots, refusals = {}, []
     for name, place in _named(stores, roots).items():
         try:
@@ -45,7 +46,9 @@ def load(log_dir: PathLike | Iterable[PathLike]) -> Run:
     for refusal in refusals:
         warnings.warn(f"{refusal} The other runs are loaded.", ProbeWarning, stacklevel=2)
     own = not listed and len(stores) == 1 and roots[0].path in (stores[0].path, posixpath.dirname(stores[0].path))
-    return Run(snapshots, several=not own)
+    first = [name for name, snapshot in snapshots.items() if snapshot.place in found[0]]
+    leading = max(reversed(first), key=lambda name: last_written(snapshots[name].files), default=None)
+    return Run(snapshots, several=not own, leading=leading)
 
 
 def find_runs(log_dir: PathLike) -> dict[str, str]:

@@ -1,8 +1,9 @@
 """A loaded run: the stored tables as pandas DataFrames."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
+from itertools import product
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,15 +11,18 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lightning_probe.store.index import StatsIndex
-from lightning_probe.store.sample import Finding, Structure
+from lightning_probe.store.index import Index
+from lightning_probe.store.sample import LAYER_SIGNALS, PARAMETER_SIGNALS, SIGNALS, STAGES, Finding, Structure
 from lightning_probe.store.snapshot import Snapshot
-from lightning_probe.store.tables import parse_finding, parse_structure
+from lightning_probe.store.spelling import require
+from lightning_probe.store.tables import parse_finding
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
     from lightning_probe.page.notebook import Page
+
+_PICTURES = ("features", "kernels", "input", "attention")
 
 
 class Run:
@@ -26,11 +30,15 @@ class Run:
 
     With several runs every table starts with a ``run`` column, and `runs` gives each on its own. `structure`, `names`,
     `matrix`, `series` and `at` are for one run at a time.
+
+    A signal, statistic, stage or name that does not exist raises `ValueError`. One that merely has no rows gives none.
     """
 
-    def __init__(self, snapshots: Mapping[str, Snapshot], several: bool = False) -> None:
+    def __init__(self, snapshots: Mapping[str, Snapshot], several: bool = False, leading: str | None = None) -> None:
         self._snapshots = dict(snapshots)
         self._several = several
+        self.leading = leading or next(iter(snapshots))
+        """The name of the run that a page opens on: the one written last in the first directory given."""
 
     def __repr__(self) -> str:
         return f"Run({', '.join(map(repr, self._snapshots))})"
@@ -49,18 +57,23 @@ class Run:
         """Whether the files have changed since loading, so that `load` would give more. It only lists them."""
         return any(snapshot.place.files() != snapshot.files for snapshot in self._snapshots.values())
 
+    def preload(self) -> None:
+        """Copy a large run's tables into memory, which pays before cutting out hundreds of tensors one by one."""
+        for snapshot in self._snapshots.values():
+            snapshot.preload()
+
     @cached_property
     def stats(self) -> pd.DataFrame:
         """A row for each ``step``, ``stage``, ``signal`` and ``name``, with a column for each statistic.
 
         ``dtype`` is the tensor's, and ``skipped`` marks a step that the loss scaler skipped.
         """
-        return self._frame("stats")
+        return self._frame(lambda snapshot: snapshot.table("stats"))
 
     @cached_property
     def totals(self) -> pd.DataFrame:
         """A row for each sample: ``step``, ``stage``, ``trigger``, ``skipped`` and the whole-model figures it had."""
-        return self._frame("totals")
+        return self._frame(lambda snapshot: snapshot.table("totals"))
 
     @cached_property
     def steps(self) -> pd.DataFrame:
@@ -69,16 +82,17 @@ class Run:
         A figure that the step did not have is NaN too, so ``nonfinite`` says whether one really was NaN or infinite.
         """
 
-        def marked(table: pa.Table) -> pa.Table:
+        def marked(snapshot: Snapshot) -> pa.Table:
+            table = snapshot.table("steps")
             loss, norm = (pc.is_finite(table[column]).fill_null(True) for column in ("loss", "grad_norm"))
             return table.append_column("nonfinite", pc.invert(pc.and_(loss, norm)))
 
-        return self._frame("steps", marked)
+        return self._frame(marked)
 
     @cached_property
     def attention(self) -> pd.DataFrame:
         """A row for each ``step``, ``stage``, ``name`` and ``head``: ``entropy`` in nats, and ``max_logit``."""
-        return self._frame("attention")
+        return self._frame(lambda snapshot: snapshot.table("attention"))
 
     @cached_property
     def findings(self) -> list[Finding]:
@@ -93,13 +107,10 @@ class Run:
         distinct = {(finding.kind, finding.name, finding.step): finding for finding in stored}
         return sorted(distinct.values(), key=lambda finding: finding.step)
 
-    @cached_property
+    @property
     def structure(self) -> Structure:
         """The layers, in forward order, and the parameters at the last training sample (else at the last sample)."""
-        table = self._only("structure").table("structure")
-        training = _where(table, stage="train")
-        texts = (training if len(training) else table)["json"]
-        return parse_structure(texts[-1].as_py()) if len(texts) else Structure()
+        return self._only("structure").structure
 
     def histograms(self, signal: str | None = None, name: str | None = None, stage: str | None = None) -> pd.DataFrame:
         """A row for each ``step``, ``stage``, ``signal`` and ``name`` that matches. Long runs keep only some steps.
@@ -108,11 +119,11 @@ class Run:
         count the outliers. ``octaves`` is an array of the non-zero ones by magnitude: of its 40 bins the last is
         ``[2**(exponent-1), 2**exponent)``, each before it is half as high, and the first takes all that is smaller.
         """
-        return self._frame("histograms", lambda table: _where(table, name=name, signal=signal, stage=stage))
+        return self._cut("histograms", signal, name, stage)
 
     def units(self, signal: str | None = None, name: str | None = None, stage: str | None = None) -> pd.DataFrame:
         """Like `histograms`, with arrays ``min`` and ``max``: the least and greatest finite value of each unit."""
-        return self._frame("units", lambda table: _where(table, name=name, signal=signal, stage=stage))
+        return self._cut("units", signal, name, stage)
 
     def images(self, kind: str | None = None, name: str | None = None, stage: str | None = None) -> pd.DataFrame:
         """A row for each picture that matches: ``step``, ``stage``, ``kind``, ``name`` and the bytes of a ``png``.
@@ -120,7 +131,13 @@ class Run:
         The kinds are ``"features"``, ``"kernels"``, ``"input"`` and ``"attention"``. All but kernels are made from
         training data.
         """
-        return self._frame("images", lambda table: _where(table, name=name, kind=kind, stage=stage))
+        found = self._frame(lambda snapshot: _where(snapshot.table("images"), name=name, kind=kind, stage=stage))
+        if found.empty:
+            require("kind of picture", kind, _PICTURES)
+            require("stage", stage, STAGES)
+            if name is not None and name not in (drawn := set(self.images()["name"])):
+                self._require_name(None, name, also=drawn)
+        return found
 
     @property
     def statistics(self) -> list[str]:
@@ -131,24 +148,30 @@ class Run:
 
     def signals(self, stage: str = "train") -> list[str]:
         """The signals that have rows."""
-        return self._index.signals(stage)
+        require("stage", stage, STAGES)
+        return self._index("signals").signals(stage)
 
     def names(self, signal: str, stage: str = "train") -> list[str]:
         """The names that have rows under a signal, in forward order."""
-        return self._index.names(signal, stage)
+        _require_labels(signal, stage)
+        return self._index("names").names(signal, stage)
 
     def matrix(self, signal: str, statistic: str, stage: str = "train") -> pd.DataFrame:
         """One statistic with a row for each name, in forward order, and a column for each step; NaN where it has none.
 
         This and `series` are much cheaper than building `stats`.
         """
-        if statistic not in self.statistics:
-            raise ValueError(f"There is no statistic {statistic!r}. This run has: {', '.join(self.statistics)}.")
-        return self._index.matrix(signal, statistic, stage)
+        _require_labels(signal, stage)
+        require("statistic", statistic, self.statistics)
+        return self._index("matrix").matrix(signal, statistic, stage)
 
     def series(self, signal: str, name: str, stage: str = "train") -> pd.DataFrame:
         """The rows of `stats` for one tensor."""
-        return _to_pandas(self._index.rows(signal, name, stage))
+        _require_labels(signal, stage)
+        rows = self._index("series").rows(signal, name, stage)
+        if not len(rows):
+            self._require_name(signal, name)
+        return _to_pandas(rows)
 
     def figures(
         self,
@@ -173,11 +196,33 @@ class Run:
 
     def at(self, step: int, stage: str = "train") -> pd.DataFrame:
         """The rows of `stats` for one sample."""
-        return _to_pandas(self._index.sample(step, stage))
+        require("stage", stage, STAGES)
+        return _to_pandas(self._index("at").sample(step, stage))
 
-    @cached_property
-    def _index(self) -> StatsIndex:
-        return StatsIndex(self._only("this").table("stats"), self.structure)
+    def _index(self, what: str) -> Index:
+        return self._only(what).index("stats")
+
+    def _cut(self, table: str, signal: str | None, name: str | None, stage: str | None) -> pd.DataFrame:
+        _require_labels(signal, stage)
+        found = self._frame(lambda snapshot: snapshot.index(table).rows(signal, name, stage))
+        if found.empty and name is not None:
+            self._require_name(signal, name)
+        return found
+
+    def _require_name(self, signal: str | None, name: str, also: Iterable[str] = ()) -> None:
+        """It must be a layer's or a parameter's, as the signal needs, in any run that has a sample."""
+        of_layers, of_parameters = signal not in PARAMETER_SIGNALS, signal not in LAYER_SIGNALS
+        known, recorded = set(also), set()
+        for snapshot in self._snapshots.values():
+            known.update(parameter.name for parameter in snapshot.structure.parameters if of_parameters)
+            known.update(layer.name for layer in snapshot.structure.layers if of_layers)
+        if name in known:
+            return
+        signals = LAYER_SIGNALS * of_layers + PARAMETER_SIGNALS * of_parameters
+        for snapshot, each, stage in product(self._snapshots.values(), signals, STAGES):
+            recorded.update(snapshot.index("stats").names(each, stage))
+        if known or recorded:
+            require(f"{signal} name" if signal else "layer or parameter", name, known | recorded)
 
     def _only(self, what: str) -> Snapshot:
         if len(self._snapshots) > 1:
@@ -185,14 +230,19 @@ class Run:
             raise ValueError(f"Several runs are loaded, and {what} is for one. Use `.runs[name]` with one of: {names}.")
         return next(iter(self._snapshots.values()))
 
-    def _frame(self, table: str, prepare: Callable[[pa.Table], pa.Table] = lambda table: table) -> pd.DataFrame:
+    def _frame(self, read: Callable[[Snapshot], pa.Table]) -> pd.DataFrame:
         parts = []
         for name, snapshot in self._snapshots.items():
-            part = prepare(snapshot.table(table))
+            part = read(snapshot)
             if self._several:
                 part = part.add_column(0, "run", pa.DictionaryArray.from_arrays(np.zeros(len(part), np.int8), [name]))
             parts.append(part)
         return _to_pandas(pa.concat_tables(parts, promote_options="permissive"))
+
+
+def _require_labels(signal: str | None, stage: str | None) -> None:
+    require("signal", signal, SIGNALS)
+    require("stage", stage, STAGES)
 
 
 def _where(table: pa.Table, **wanted: str | None) -> pa.Table:

@@ -2,6 +2,7 @@
 
 import io
 import zlib
+from mmap import mmap
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -42,7 +43,8 @@ class TableWriter:
         self._stream.write_batch(batch, custom_metadata={"crc32": _UNSET})
         data = self._buffer.getvalue()
         data = data.replace(_UNSET, _checksum(data, 0, len(data), _UNSET), 1)
-        with self._place.fs.open(f"{self._place.path}/{self._name}", "ab" if continues else "wb") as file:
+        path = f"{self._place.path}/{self._name}"
+        with open(path, "ab") if continues else self._place.fs.open(path, "wb") as file:
             file.write(data)
         self._schema = batch.schema
         self.sizes[self._name] = self.sizes.get(self._name, 0) + len(data)
@@ -57,9 +59,9 @@ class Segment(NamedTuple):
     torn: bool = False
 
 
-def read_segment(data: bytes) -> Segment:
+def read_segment(data: bytes | mmap) -> Segment:
     """Decode as much of a stream as can be trusted."""
-    source = pa.BufferReader(data)
+    source = pa.BufferReader(pa.py_buffer(data))
     batches: list[pa.RecordBatch] = []
     start, messages, damage = 0, 0, None
     try:
@@ -80,7 +82,7 @@ def read_segment(data: bytes) -> Segment:
     return Segment(batches, damage)
 
 
-def _checksum(data: bytes, start: int, stop: int, own: bytes) -> bytes:
+def _checksum(data: bytes | mmap, start: int, stop: int, own: bytes) -> bytes:
     """Of a record, less the ``own`` bytes that hold the checksum. Arrow itself would read damage as wrong numbers."""
     at, view = data.find(own, start, stop), memoryview(data)
     return b"%08x" % zlib.crc32(view[at + len(own) : stop], zlib.crc32(view[start:at]))

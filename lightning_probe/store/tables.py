@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from lightning_probe.store.columns import blobs, coded, flags, labels, numbers, optional_floats, texts
 from lightning_probe.store.sample import (
     BULK_BINS,
     OCTAVES,
@@ -17,7 +18,6 @@ from lightning_probe.store.sample import (
     Layer,
     Parameter,
     Pulse,
-    Rows,
     Sample,
     Structure,
 )
@@ -45,7 +45,22 @@ COLUMNS: dict[str, dict[str, pa.DataType]] = {
 }
 """The columns that each table always has. ``stats`` and ``totals`` may have more."""
 
-_STAGES = pa.array(STAGES)
+_STAGES = texts(STAGES)
+_RESERVED = {*_WHAT, "dtype", "skipped", "run"}
+
+
+class _Keys:
+    """The columns ``signal`` and ``name``, which are mostly the same as in the last sample."""
+
+    def __init__(self) -> None:
+        self._keys: list[Key] | None = None
+        self._columns: dict[str, pa.Array] = {}
+
+    def columns(self, sample: Sample, keys: list[Key]) -> dict[str, pa.Array]:
+        if keys != self._keys:
+            signals, names = zip(*keys, strict=True)
+            self._keys, self._columns = list(keys), {"signal": labels(signals), "name": labels(names)}
+        return _when(sample, len(keys)) | self._columns
 
 
 class Encoder:
@@ -55,8 +70,7 @@ class Encoder:
         self._statistics = dict.fromkeys(("count", "nonfinite", *_STATISTICS, "ratio"))
         self._totals: dict[str, None] = {}
         self._count_type: type[np.integer] = np.int32
-        self._keys: list[Key] | None = None
-        self._key_columns: dict[str, pa.Array] = {}
+        self._keys, self._keys_with_units = _Keys(), _Keys()
 
     def stats(self, sample: Sample) -> pa.RecordBatch:
         """A row for each tensor."""
@@ -64,13 +78,12 @@ class Encoder:
         size = len(rows.keys)
         self._statistics |= dict.fromkeys(rows.stats)
         missing = np.full(size, np.nan)
-        labels = self._labels(sample)
-        notes = {"dtype": _text(rows.dtypes), "skipped": np.full(size, sample.skipped)}
+        notes = {"dtype": labels(rows.dtypes), "skipped": flags(np.full(size, sample.skipped))}
         statistics = {
-            f"own_{stat}" if stat in {*labels, *notes, "run"} else stat: rows.stats.get(stat, missing)
+            f"own_{stat}" if stat in _RESERVED else stat: numbers(rows.stats.get(stat, missing))
             for stat in self._statistics
         }
-        return pa.record_batch(labels | statistics | notes)
+        return _batch(self._keys.columns(sample, rows.keys) | statistics | notes)
 
     def histograms(self, sample: Sample) -> pa.RecordBatch:
         """A row for each tensor, with its linear histogram and its histogram by magnitude."""
@@ -78,45 +91,37 @@ class Encoder:
         if max(rows.counts.max(), rows.octaves.max()) > np.iinfo(np.int32).max:
             self._count_type = np.int64
         columns = {
-            "low": rows.bulk[:, 0],
-            "high": rows.bulk[:, 1],
-            "below": rows.counts[:, 0],
-            "above": rows.counts[:, -1],
+            "low": numbers(rows.bulk[:, 0]),
+            "high": numbers(rows.bulk[:, 1]),
+            "below": numbers(rows.counts[:, 0]),
+            "above": numbers(rows.counts[:, -1]),
             "counts": self._lists(rows.counts[:, 1:-1]),
-            "exponent": np.frexp(np.nan_to_num(rows.stats["absmax"]))[1].astype(np.int32),
+            "exponent": numbers(np.frexp(np.nan_to_num(rows.stats["absmax"]))[1], np.int32),
             "octaves": self._lists(rows.octaves),
         }
-        return pa.record_batch(self._labels(sample) | columns)
+        return _batch(self._keys.columns(sample, rows.keys) | columns)
 
     def units(self, sample: Sample) -> pa.RecordBatch | None:
         """A row for each tensor that has units."""
-        present = {at: units for at, units in enumerate(sample.rows.units) if units is not None}
+        rows = sample.rows
+        present = [units for units in rows.units if units is not None]
         if not present:
             return None
-        offsets = np.cumsum([0, *(units.shape[1] for units in present.values())], dtype=np.int32)
-        least, greatest = np.concatenate(list(present.values()), axis=1, dtype=np.float32)
-        positions = pa.array(present.keys())
-        return pa.record_batch(
-            {label: column.take(positions) for label, column in self._labels(sample).items()}
-            | {"min": pa.ListArray.from_arrays(offsets, least), "max": pa.ListArray.from_arrays(offsets, greatest)}
-        )
+        keys = [key for key, units in zip(rows.keys, rows.units, strict=True) if units is not None]
+        offsets = numbers(np.cumsum([0, *(units.shape[1] for units in present)]), np.int32)
+        ends = np.concatenate(present, axis=1, dtype=np.float32)
+        least, greatest = (pa.ListArray.from_arrays(offsets, numbers(end)) for end in ends)
+        return _batch(self._keys_with_units.columns(sample, keys) | {"min": least, "max": greatest})
 
     def totals(self, sample: Sample) -> pa.RecordBatch:
         """One row of whole-model figures."""
         self._totals |= dict.fromkeys(sample.totals)
-        figures = {total: pa.array([sample.totals.get(total)], pa.float64()) for total in self._totals}
-        notes = {"trigger": [sample.trigger], "skipped": [bool(sample.skipped)]}
-        return pa.record_batch(_when(sample, 1) | notes | figures)
-
-    def _labels(self, sample: Sample) -> dict[str, pa.Array]:
-        rows: Rows = sample.rows
-        if rows.keys != self._keys:
-            signals, names = zip(*rows.keys, strict=True)
-            self._keys, self._key_columns = list(rows.keys), {"signal": _text(signals), "name": _text(names)}
-        return _when(sample, len(rows.keys)) | self._key_columns
+        figures = {total: optional_floats([sample.totals.get(total)]) for total in self._totals}
+        notes = {"trigger": texts([sample.trigger]), "skipped": flags([sample.skipped])}
+        return _batch(_when(sample, 1) | notes | figures)
 
     def _lists(self, counts: NDArray[np.int64]) -> pa.Array:
-        return pa.FixedSizeListArray.from_arrays(counts.astype(self._count_type).ravel(), counts.shape[1])
+        return pa.FixedSizeListArray.from_arrays(numbers(counts.astype(self._count_type).ravel()), counts.shape[1])
 
 
 def attention_batch(sample: Sample) -> pa.RecordBatch | None:
@@ -126,12 +131,12 @@ def attention_batch(sample: Sample) -> pa.RecordBatch | None:
     layers = sample.attention.values()
     names = [name for name, heads in sample.attention.items() for _ in heads.entropy]
     columns = {
-        "name": _text(names),
-        "head": np.concatenate([np.arange(len(heads.entropy), dtype=np.int32) for heads in layers]),
-        "entropy": np.concatenate([heads.entropy for heads in layers], dtype=np.float64),
-        "max_logit": np.concatenate([heads.max_logit for heads in layers], dtype=np.float64),
+        "name": labels(names),
+        "head": numbers(np.concatenate([np.arange(len(heads.entropy)) for heads in layers]), np.int32),
+        "entropy": numbers(np.concatenate([heads.entropy for heads in layers]), np.float64),
+        "max_logit": numbers(np.concatenate([heads.max_logit for heads in layers]), np.float64),
     }
-    return pa.record_batch(_when(sample, len(names)) | columns)
+    return _batch(_when(sample, len(names)) | columns)
 
 
 def images_batch(sample: Sample) -> pa.RecordBatch | None:
@@ -139,8 +144,8 @@ def images_batch(sample: Sample) -> pa.RecordBatch | None:
     if not sample.images:
         return None
     kinds, names = zip(*sample.images, strict=True)
-    columns = {"kind": list(kinds), "name": list(names), "png": list(sample.images.values())}
-    return pa.record_batch(_when(sample, len(names)) | columns)
+    columns = {"kind": texts(kinds), "name": texts(names), "png": blobs(list(sample.images.values()), pa.binary())}
+    return _batch(_when(sample, len(names)) | columns)
 
 
 def structure_batch(sample: Sample) -> pa.RecordBatch:
@@ -152,7 +157,7 @@ def structure_batch(sample: Sample) -> pa.RecordBatch:
         "unregistered": structure.unregistered,
         "ranks": structure.ranks,
     }
-    return pa.record_batch(_when(sample, 1) | {"json": [json.dumps(fields)]})
+    return _batch(_when(sample, 1) | {"json": texts([json.dumps(fields)])})
 
 
 def parse_structure(text: str) -> Structure:
@@ -174,14 +179,18 @@ def parse_structure(text: str) -> Structure:
 
 def steps_batch(pulses: Sequence[Pulse]) -> pa.RecordBatch:
     """A row for each step. A figure that the step did not have is null, which is not the same as NaN."""
-    return pa.record_batch([list(column) for column in zip(*pulses, strict=True)], pa.schema(COLUMNS["steps"]))
+    steps, losses, norms, skipped = zip(*pulses, strict=True)
+    columns = [numbers(steps, np.int64), optional_floats(losses), optional_floats(norms), flags(skipped)]
+    return _batch(dict(zip(COLUMNS["steps"], columns, strict=True)))
 
 
 def finding_batch(finding: Finding) -> pa.RecordBatch:
     """One row, with the details as JSON."""
     # A user's rule may well put numpy values in the details.
     details = json.dumps(dict(finding.details), default=lambda value: getattr(value, "tolist", value.__repr__)())
-    return pa.RecordBatch.from_pylist([vars(finding) | {"details": details}], pa.schema(COLUMNS["findings"]))
+    fields = vars(finding) | {"details": details}
+    words = {field: texts([fields[field] or ""]) for field in COLUMNS["findings"] if field != "step"}
+    return _batch({"step": numbers([finding.step], np.int64)} | words)
 
 
 def parse_finding(row: Mapping[str, Any]) -> Finding:
@@ -190,9 +199,9 @@ def parse_finding(row: Mapping[str, Any]) -> Finding:
 
 
 def _when(sample: Sample, size: int) -> dict[str, pa.Array]:
-    stage = pa.DictionaryArray.from_arrays(np.full(size, STAGES.index(sample.stage), np.int8), _STAGES)
-    return {"step": pa.array(np.full(size, sample.step, np.int64)), "stage": stage}
+    stage = coded(np.full(size, STAGES.index(sample.stage), np.int8), _STAGES)
+    return {"step": numbers(np.full(size, sample.step, np.int64)), "stage": stage}
 
 
-def _text(values: Sequence[str]) -> pa.Array:
-    return pa.array(values, _TEXT)
+def _batch(columns: dict[str, pa.Array]) -> pa.RecordBatch:
+    return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))

@@ -1,15 +1,17 @@
 """Writes one fit of a stored run."""
 
 import json
+import os
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import datetime, timezone
 
 import pyarrow as pa
+from fsspec.implementations.local import LocalFileSystem
 
 from lightning_probe.store import tables
-from lightning_probe.store.layout import END_FILE, FORMAT, START_FILE, Place, fit_name
+from lightning_probe.store.layout import END_FILE, FORMAT, START_FILE, File, Place, fit_name
 from lightning_probe.store.sample import STAGES, Finding, Pulse, Sample, Structure
 from lightning_probe.store.streams import TableWriter
 from lightning_probe.store.thinning import Thinning
@@ -24,19 +26,23 @@ PULSE_SECONDS = 30.0
 class RunWriter:
     """Adds a fit to the stored run in ``directory``, a path or an fsspec URL.
 
-    The fit supersedes what earlier ones stored from ``first_step`` on. With None, as for validation alone, it
-    supersedes only the steps and stages that it stores itself.
+    ``first_step`` is where training is expected to start, or None for validation or test alone. The fit supersedes
+    what earlier ones stored from the first training step that it really writes. Until then it supersedes only the
+    steps and stages that it stores itself. ``on_restart`` is called if it hides an earlier fit from step 0 on.
 
     A sample is on disk when `write_sample` returns. A write that raises loses only its own record.
     """
 
-    def __init__(self, directory: str, first_step: int | None) -> None:
+    def __init__(self, directory: str, first_step: int | None, on_restart: Callable[[], None] | None = None) -> None:
         run = Place.at(directory)
         earlier = run.files()
         self._place = Place(run.fs, f"{run.path}/{fit_name(earlier[-1].fit + 1 if earlier else 0)}")
         run.fs.makedirs(self._place.path, exist_ok=True)
         started = datetime.now(timezone.utc).isoformat(timespec="seconds")
-        self._write_json(START_FILE, {"format": FORMAT, "first_step": first_step, "started": started})
+        self._start: dict[str, object] = {"format": FORMAT, "first_step": None, "started": started}
+        self._write_json(START_FILE, self._start)
+        self._expected_step = first_step
+        self._on_restart = on_restart if first_step == 0 and _has_trained(run, earlier) else None
 
         self._tables = {
             table: TableWriter(self._place, table, "zstd" if table == "structure" else None) for table in tables.COLUMNS
@@ -68,6 +74,7 @@ class RunWriter:
             writes.callback(self._write, "attention", tables.attention_batch, sample)
             writes.callback(self._write, "images", tables.images_batch, sample)
             writes.callback(self._write_structure, sample)
+            writes.callback(self._supersede_for, sample)
             writes.callback(self._write_pulses)
 
     def write_pulse(self, pulse: Pulse) -> None:
@@ -113,7 +120,37 @@ class RunWriter:
         pulses, self._pulses = self._pulses, []
         self._pulses_written = time.monotonic()
         if pulses:
+            self._supersede_from(pulses[0].step)
             self._tables["steps"].write(tables.steps_batch(pulses))
+
+    def _supersede_for(self, sample: Sample) -> None:
+        if sample.stage == "train":
+            self._supersede_from(sample.step)
+        # A resumed fit may first evaluate at the last step of the fit before, which must stay.
+        elif self._expected_step is not None and sample.step > self._expected_step:
+            self._supersede_from(sample.step if self._expected_step else 0)
+
+    def _supersede_from(self, step: int) -> None:
+        if self._expected_step is None:
+            return
+        start = self._start | {"first_step": step}
+        if isinstance(self._place.fs, LocalFileSystem):  # A reader must never see half of it. Uploads are whole.
+            self._write_json(f"{START_FILE}.new", start)
+            os.replace(f"{self._place.path}/{START_FILE}.new", f"{self._place.path}/{START_FILE}")
+        else:
+            self._write_json(START_FILE, start)
+        self._expected_step = None
+        if step == 0 and self._on_restart is not None:
+            self._on_restart()
 
     def _write_json(self, name: str, content: dict[str, object]) -> None:
         self._place.fs.pipe_file(f"{self._place.path}/{name}", json.dumps(content).encode())
+
+
+def _has_trained(run: Place, files: list[File]) -> bool:
+    """Whether any of these fits stored samples in training, and not in an evaluation alone."""
+    for fit in {file.fit for file in files if file.name.startswith("totals")}:
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            if json.loads(run.fs.cat_file(f"{run.path}/{fit_name(fit)}/{START_FILE}"))["first_step"] is not None:
+                return True
+    return False

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 
 from lightning_probe import ProbeWarning, load
+from lightning_probe.store import snapshot
 from lightning_probe.store.writer import RunWriter
 from tests.store.samples import make_sample, write_run
 
@@ -114,6 +115,21 @@ def test_a_finished_file_that_was_cut_off_is_named_once(tmp_path, share):
     assert run.stats.step.nunique() == int(10 * share)
     assert len(run.problems) == 1
     assert len(run.totals) == 10
+
+
+@posix_only
+def test_a_large_file_that_is_overwritten_after_loading_asks_for_a_new_load(tmp_path, monkeypatch):
+    monkeypatch.setattr(snapshot, "MAPPED_BYTES", 0)
+    (sample,) = write_run(tmp_path, [0])
+    run = load(tmp_path)
+    frames = run.stats, run.series("activation", "net.0"), run.at(0)
+    units = run.units("activation", "net.0")
+    for table in "stats", "units":
+        file_of(tmp_path, table).write_bytes(b"")
+    with pytest.raises(ValueError, match="Load the run again"):
+        run.series("activation", "net.1")
+    assert [frame["rms"][0] for frame in frames] == [sample.rows.stats["rms"][0]] * 3
+    np.testing.assert_array_equal(units["max"][0], sample.rows.units[0][1])
 
 
 @pytest.mark.parametrize("name", ["units", "start.json"])

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pytest
 
 from lightning_probe import Finding, load
+from lightning_probe.store import snapshot
 from lightning_probe.store import writer as writer_module
 from lightning_probe.store.sample import Layer, Parameter, Pulse, Structure
 from lightning_probe.store.thinning import Thinning
@@ -27,9 +28,11 @@ def store(log_dir, samples, first_step=0):
     return load(log_dir)
 
 
-@pytest.fixture(params=["local", "memory"])
-def log_dir(request, tmp_path):
-    return tmp_path if request.param == "local" else f"memory://{tmp_path.name}/run"
+@pytest.fixture(params=["local", "mapped", "memory"])
+def log_dir(request, tmp_path, monkeypatch):
+    if request.param == "mapped":
+        monkeypatch.setattr(snapshot, "MAPPED_BYTES", 0)
+    return f"memory://{tmp_path.name}/run" if request.param == "memory" else tmp_path
 
 
 def test_everything_comes_back_exactly(log_dir):
@@ -60,9 +63,9 @@ def test_everything_comes_back_exactly(log_dir):
     assert list(run.steps.step) == list(range(21))
 
 
-def test_cuts_agree_with_pandas(tmp_path):
+def test_cuts_agree_with_pandas(log_dir):
     samples = [make_sample(0, blocks=2), make_sample(5, "val"), make_sample(5, blocks=12), make_sample(9, blocks=12)]
-    run = store(tmp_path, samples)
+    run = store(log_dir, samples)
     train = run.stats[run.stats.stage == "train"]
     forward = [f"net.{layer}" for layer in range(24)]
     expected = train[train.signal == "activation"].pivot(index="name", columns="step", values="std").loc[forward]
@@ -73,10 +76,42 @@ def test_cuts_agree_with_pandas(tmp_path):
     pd.testing.assert_frame_equal(run.at(5), train[train.step == 5].reset_index(drop=True))
     assert run.signals("val") == ["activation"]
     assert list(run.histograms("activation", "net.1", "train").step) == [0, 5, 9]
-    for nothing in run.at(7), run.series("weight", "typo"), run.matrix("input", "rms"), run.units(name="typo"):
+    for nothing in run.at(7), run.series("weight", "net.0.bias", "val"), run.matrix("input", "rms"):
         assert nothing.empty
-    with pytest.raises(ValueError, match=r"no statistic 'rsm'.*rms"):
-        run.matrix("weight", "rsm")
+    for nothing in run.units("weight", "net.0.bias"), run.histograms("input", "net.1"), run.images(name="net.1"):
+        assert nothing.empty
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments", "nearest"),
+    [
+        ("matrix", ("activations", "rms"), "activation"),
+        ("matrix", ("weight", "rsm"), "rms"),
+        ("matrix", ("weight", "rms", "valid"), "val"),
+        ("series", ("weight", "net.2.wieght"), "net.2.weight"),
+        ("series", ("weight", "net.2"), "net.2.bias"),
+        ("series", ("activation", "2"), "net.2"),
+        ("histograms", ("weights",), "weight"),
+        ("histograms", (None, "net.4.bais"), "net.4.bias"),
+        ("units", ("activation", "net_3"), "net.3"),
+        ("images", ("feature",), "features"),
+        ("images", (None, "net0"), "net.0"),
+        ("names", ("updates",), "update"),
+        ("signals", ("training",), "train"),
+        ("at", (0, "testing"), "test"),
+    ],
+)
+def test_a_mistyped_name_is_refused_with_the_nearest(tmp_path, method, arguments, nearest):
+    run = store(tmp_path, [make_sample(extras=True)])
+    with pytest.raises(ValueError, match=f"The nearest: '{nearest}'"):
+        getattr(run, method)(*arguments)
+
+
+def test_a_name_from_any_run_of_a_sweep_is_valid(tmp_path):
+    write_run(tmp_path / "deep", [0], blocks=2)
+    write_run(tmp_path / "shallow", [0], blocks=1)
+    assert list(load(tmp_path).histograms("activation", "net.3").run) == ["deep"]
+    assert load(tmp_path).histograms("activation", "net.3", "val").empty
 
 
 def test_a_filtered_frame_remembers_no_other_names(tmp_path):
@@ -93,16 +128,18 @@ def test_parameters_stand_beside_their_layers(tmp_path):
     assert run.names("weight") == ["position", *defined[2:], "head.weight"]
 
 
-def test_columns_may_come_and_go(tmp_path):
+def test_columns_may_come_and_go(log_dir):
     plain = make_sample(0)
     rows = replace(plain.rows, stats=plain.rows.stats | {"skew": np.arange(30.0), "step": np.ones(30)})
     later = [replace(plain, step=1, rows=rows, totals={"loss_scale": 8.0}, skipped=True), replace(plain, step=2)]
-    run = store(tmp_path, [plain, *later])
+    run = store(log_dir, [plain, *later])
     assert list(run.stats.groupby("step")["skew"].count()) == [0, 30, 0]
     assert run.stats.own_step.sum() == 30
     assert list(run.stats.groupby("step").skipped.all()) == [False, True, False]
     np.testing.assert_array_equal(run.totals.loss_scale, [np.nan, 8, np.nan])
-    assert len(list(tmp_path.rglob("stats-*"))) == 2
+    np.testing.assert_array_equal(run.matrix("activation", "skew").iloc[1], [np.nan, 1, np.nan])
+    if isinstance(log_dir, Path):
+        assert len(list(log_dir.rglob("stats-*"))) == 2
 
 
 def test_huge_counts_and_narrow_spreads_keep_their_digits(tmp_path):
@@ -143,6 +180,31 @@ def test_a_resumed_fit_supersedes_what_came_after_its_checkpoint(log_dir):
     assert list(run.steps.step) == list(range(31))
     assert run.images().step.max() == 20
     assert run.findings == [FINDING]
+
+
+def test_a_fit_supersedes_only_from_the_first_step_that_it_trained(log_dir):
+    write_run(log_dir, range(0, 60, 10))
+    for expected in 0, 20:
+        RunWriter(f"{log_dir}/probe", expected).close()
+    store(log_dir, [make_sample(20, "val")], first_step=20)
+    assert len(load(log_dir).steps) == 51
+    write_run(log_dir, [21, 30], first_step=20)
+    run = load(log_dir)
+    assert list(run.series("weight", "net.0.bias").step) == [0, 10, 20, 21, 30]
+    assert list(run.steps.step) == list(range(31))
+    unwatched = store(log_dir, [make_sample(21)], first_step=20)
+    assert list(unwatched.series("weight", "net.0.bias").step) == [0, 10, 20, 21]
+
+
+def test_a_new_fit_that_records_only_validation_still_replaces_the_old(tmp_path):
+    write_run(tmp_path)
+    assert list(store(tmp_path, [make_sample(25, "val")]).totals.step) == [25]
+
+
+def test_validation_just_before_a_fit_stays_until_that_fit_is_replaced(tmp_path):
+    store(tmp_path, [make_sample(0, "val")], first_step=None)
+    assert list(store(tmp_path, [make_sample(0)]).totals.stage) == ["train", "val"]
+    assert list(store(tmp_path, [make_sample(0)]).totals.stage) == ["train"]
 
 
 def test_validation_alone_supersedes_only_itself(tmp_path):
@@ -210,6 +272,15 @@ def test_format_1_still_opens():
     assert list(run.steps.loss) == [2, 1]
     assert len(run.attention) == 4
     assert run.images("features").png[0].startswith(b"\x89PNG")
+
+
+def test_writing_imports_no_pandas(tmp_path):
+    script = (
+        "import sys; from lightning_probe import Finding; from tests.store.samples import write_run\n"
+        "write_run(sys.argv[1], [0], extras=True, findings=[Finding('own', '', 0, '')]); print(*sys.modules)"
+    )
+    command = [sys.executable, "-c", script, tmp_path]
+    assert "pandas" not in subprocess.check_output(command, text=True, cwd=Path(__file__).parents[2]).split()
 
 
 def test_loading_imports_no_torch(tmp_path):
