@@ -42,10 +42,15 @@ def _summary(options: argparse.Namespace) -> int:
         print(json.dumps({"runs": json.loads(json.dumps(overviews), parse_constant=lambda _: None)}, indent=2))
     else:
         print("\n\n".join(map(overview_text, overviews)))
-    if options.fail_on_findings and loaded.findings:
+    if not options.fail_on_findings:
+        return 0
+    if loaded.findings:
         return FOUND
-    # A run that cannot be read in full must not pass as one without findings.
-    return FAILED if options.fail_on_findings and loaded.problems else 0
+    # A run that was never checked, or cannot be read in full, must not pass as one without findings.
+    unchecked = [repr(each["run"]) for each in overviews if not each["checked"]]
+    if unchecked:
+        _tell("error", f"Nothing was checked in {', '.join(unchecked)}: no training sample. Did the optimizer step?")
+    return FAILED if unchecked or loaded.problems else 0
 
 
 def _report(options: argparse.Namespace) -> int:
@@ -73,7 +78,8 @@ def _parser() -> argparse.ArgumentParser:
     summary.add_argument("--stage", choices=("train", "val", "test"), help="default: train, if it was recorded")
     summary.add_argument("--layers", metavar="GLOB", default="*", help="show only these layers and their parameters")
     summary.add_argument("--json", action="store_true", help="print JSON, with every statistic")
-    summary.add_argument("--fail-on-findings", action="store_true", help="exit with status 1 if there is a finding")
+    failing = "exit with status 1 if there is a finding, and 2 if a run has no training sample or is damaged"
+    summary.add_argument("--fail-on-findings", action="store_true", help=failing)
     summary.set_defaults(run=_summary)
 
     about = "write the Probe page as one HTML file"

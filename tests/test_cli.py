@@ -66,7 +66,16 @@ def test_exit_status_tells_findings_from_failures(tmp_path, summary):
 
 def test_a_run_that_has_only_just_started_is_no_error(tmp_path, summary):
     RunWriter(f"{tmp_path}/probe", 0)
-    assert "No sample" in summary(tmp_path).out
+    text = summary(tmp_path).out
+    assert "Nothing was checked" in text
+    assert "No findings" not in text
+
+
+def test_a_run_that_was_never_checked_does_not_pass(tmp_path, summary):
+    write_run(tmp_path / "well", [0])
+    write_run(tmp_path / "validated", [0], stage="val", first_step=None)
+    RunWriter(f"{tmp_path}/idle/probe", 0).close()
+    assert "Nothing was checked in 'idle', 'validated'" in summary(tmp_path, "--fail-on-findings", status=2).err
 
 
 @pytest.mark.parametrize("command", ["summary", "report"])

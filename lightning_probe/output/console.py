@@ -7,6 +7,8 @@ from lightning_probe.store.sample import Finding
 
 WIDTH = 110
 
+NOTHING_CHECKED = "Nothing was checked: this run has no training sample."
+
 
 def finding_text(finding: Finding) -> str:
     """A heading that says what, where and when, then the evidence and the fix."""
@@ -27,6 +29,19 @@ def findings_table(findings: Sequence[Finding]) -> str:
     evidence = [textwrap.shorten(finding.message, max(WIDTH - taken, 40), placeholder=" ...") for finding in findings]
     table = text_table((*header, "evidence"), [(*row, text) for row, text in zip(rows, evidence, strict=True)], "><<<")
     return f"lightning_probe: {len(findings)} finding{'s' if len(findings) > 1 else ''}.\n{table}"
+
+
+def unchecked_text(steps: int) -> str:
+    """For a fit that made no training sample, of which so many ``steps`` were seen."""
+    if steps:
+        cause = f"Steps were made ({steps:,}), but none was sampled. Lower every_n_steps, or train for longer."
+    else:
+        cause = (
+            "Most likely the optimizer that the probe watches never stepped: check that the one given to Probe is the "
+            "one that your loop steps, inside the with block. Otherwise training ended before a sampled step, or "
+            'stages leaves out "train".'
+        )
+    return "\n".join(["lightning_probe: nothing was checked, since no training step was sampled.", *_wrap(cause)])
 
 
 def text_table(header: Sequence[str], rows: Sequence[Sequence[str]], alignments: str) -> str:

@@ -10,8 +10,9 @@ from torch.utils.tensorboard import SummaryWriter
 
 from lightning_probe.diagnosis import Diagnosis
 from lightning_probe.failures import Failures
-from lightning_probe.output.console import finding_text, findings_table
+from lightning_probe.output.console import finding_text, findings_table, unchecked_text
 from lightning_probe.output.tensorboard import Board, total_scalars
+from lightning_probe.store.layout import resolved
 from lightning_probe.store.sample import Finding, Pulse, Sample
 from lightning_probe.store.writer import RunWriter
 
@@ -47,9 +48,10 @@ class Destination:
         self._store: RunWriter | None = None
         self._board: Board | None = None
         self.kinds_found: set[str] = set()
-        directory = f"{place.log_dir.rstrip('/')}/{place.name}"
+        self._examined = self._steps = 0
+        directory = f"{resolved(place.log_dir).rstrip('/')}/{place.name}"
         with self._writing():
-            self._store = RunWriter(directory, first_step)
+            self._store = RunWriter(directory, first_step, self._tell_of_restart)
             self._on_close(self._store.close)
         with self._writing():
             writer = place.writer() if place.writer else SummaryWriter(directory)
@@ -62,6 +64,7 @@ class Destination:
         """Diagnose and write a sample."""
         findings: list[Finding] = []
         if sample.stage == "train":
+            self._examined += 1
             with self._failures.guard("diagnose a sample"):
                 findings = self._diagnosis.examine(sample)
         if self._store is not None:
@@ -78,6 +81,7 @@ class Destination:
 
     def take_pulse(self, pulse: Pulse) -> None:
         """Store a step's loss and gradient norm."""
+        self._steps += 1
         if self._store is not None:
             with self._writing():
                 self._store.write_pulse(pulse)
@@ -92,11 +96,22 @@ class Destination:
         """Flush, and sum up a fit's findings."""
         self._closing.close()
         if self._is_fit:
-            self._say(findings_table(self._diagnosis.findings))
+            with self._failures.guard("sum up the findings"):
+                if not self._examined:
+                    self._say(unchecked_text(self._steps))
+                if self._examined or self._diagnosis.findings:
+                    self._say(findings_table(self._diagnosis.findings))
+
+    def _tell_of_restart(self) -> None:
+        self._say(
+            f"lightning_probe: {self._place.log_dir} already held a run. This one starts at step 0, and hides it from "
+            "load and the Probe tab. Give each run its own directory to keep both."
+        )
 
     def _announce(self, finding: Finding) -> None:
         self.kinds_found.add(finding.kind)
-        self._say(finding_text(finding))
+        with self._failures.guard("write to the console"):
+            say(finding_text(finding))
         self._write(finding)
 
     def _write(self, finding: Finding) -> None:

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from fnmatch import fnmatchcase
 from typing import Any
 
-from lightning_probe.output.console import finding_text, printable, text_table
+from lightning_probe.output.console import NOTHING_CHECKED, finding_text, printable, text_table
 from lightning_probe.store.order import forward_order
 from lightning_probe.store.run import Run
 from lightning_probe.store.sample import PARAMETER_SIGNALS, STAGES, Finding
@@ -56,6 +56,7 @@ def overview(name: str, run: Run, stage: str | None, step: int | None, pattern: 
         "run": name,
         "stage": stage,
         "samples": len(samples),
+        "checked": bool((run.totals["stage"] == "train").any()),
         "step": shown,
         "totals": totals,
         "findings": [asdict(finding) for finding in run.findings],
@@ -70,7 +71,7 @@ def overview_text(content: dict[str, Any]) -> str:
     findings = [finding_text(Finding(**finding)) for finding in content["findings"]]
     count = content["samples"]
     parts = [f"Run {printable(content['run'])}: {count:,} {content['stage']} sample{'' if count == 1 else 's'}"]
-    parts += findings or ["No findings."]
+    parts += findings or ["No findings." if content["checked"] else NOTHING_CHECKED]
     if content["step"] is None:
         return "\n\n".join([*parts, "No sample up to that step." if count else "No sample to show."])
     totals = content["totals"]
