@@ -26,6 +26,7 @@ from lightning_probe.page.timeline import Timeline
 
 _STRIP = 96
 _MARGINS = 90
+_ABSENT = "rgba(139,144,154,0.3)"
 
 
 def heat_map(timeline: Timeline, signal: str, statistic: str) -> Figure:
@@ -44,6 +45,8 @@ def heat_map(timeline: Timeline, signal: str, statistic: str) -> Figure:
     if (broken > 0).any():
         counts = np.where(broken > 0, broken, np.nan)
         data += flat_cells("non-finite", counts, ALARM, where, f"{heading}<br>%{{z:,d}} NaN or infinite")
+    if signal == "weight_grad" and np.isnan(broken).any():
+        data += flat_cells("no gradient", np.where(np.isnan(broken), 0, np.nan), _ABSENT, where, f"{heading}<br>none")
     data += _finding_marks(timeline, rows)
 
     strip, strip_axes = _strip(timeline, [top + 12 / height, 1])
@@ -94,7 +97,7 @@ def _strip(timeline: Timeline, domain: list[float]) -> tuple[list[dict[str, Any]
             settings = shared | place | {"color": colour}
             # A blow-up leaves by the top, so that it does not flatten all that led to it.
             usual = np.median(values)
-            shown = values.clip(usual / 1e4, usual * 1e3) if usual > 0 else values
+            shown = values.clip(usual / 1e4, max(usual * 1e3, values[0])) if usual > 0 else values
             linear = values.min() < 0
             axes[f"yaxis{on[1]}"] = (
                 axis(**settings | {"tickmode": "auto", "nticks": 4})
@@ -112,8 +115,8 @@ def _strip(timeline: Timeline, domain: list[float]) -> tuple[list[dict[str, Any]
 def _finding_marks(timeline: Timeline, rows: list[list[str]]) -> list[dict[str, Any]]:
     marks = []
     for finding in timeline.findings:
-        layer = timeline.culprit(finding)
-        names = [name for _, name in rows if name == finding.name] or [name for owner, name in rows if owner == layer]
+        layer, subject = timeline.culprit(finding), timeline.subject(finding)
+        names = [name for _, name in rows if name == subject] or [name for owner, name in rows if owner == layer]
         marks += [(finding.step, label(name), plain(finding.kind)) for name in names[:1]]
     if not marks:
         return []

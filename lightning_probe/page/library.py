@@ -1,6 +1,5 @@
 """The runs that the tab may show: those under TensorBoard's log directories, and nothing else."""
 
-import json
 import re
 import threading
 from collections.abc import Mapping, Sequence
@@ -12,7 +11,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from lightning_probe.page.pieces import Pieces, encode
 from lightning_probe.page.timeline import Detail
-from lightning_probe.store.layout import Place
+from lightning_probe.store.layout import Place, last_written
 from lightning_probe.store.reader import find_runs, load
 
 _LOADED = 3
@@ -40,9 +39,11 @@ class Library:
         self._entries: dict[str, _Entry] = {}
         self._loaded: dict[_Entry, Pieces] = {}
         self._lock = threading.Lock()
+        self._asked = False
 
     def answer(self, path: Sequence[Any]) -> bytes:
         """The piece at a path, as JSON. Raises `FileNotFoundError` for a run that is not under the log directory."""
+        self._asked = True
         with self._lock:  # The page asks for several pieces at once, and a run must be read only once.
             if path[0] == "runs":
                 self._list()
@@ -51,13 +52,18 @@ class Library:
             return encode(self._pieces(run).get(kind, *rest), digits=4)
 
     def read_newest(self) -> None:
-        """Read what the first view needs. Whatever is wrong with the run is told when the page asks for it."""
+        """Read what the first view needs, until the page asks for itself. It is then told whatever is wrong."""
         with suppress(OSError, ValueError):
-            for run, _ in json.loads(self.answer(["runs"]))[-1:]:
+            with self._lock:
+                self._list()
+                if not self._entries:
+                    return
+                run = list(self._entries)[-1]
+                paths = self._pieces(run).first_paths()
+            for path in paths:
                 with self._lock:
-                    paths = self._pieces(run).first_paths()
-                for kind, *rest in paths:
-                    self.answer([kind, run, *rest])
+                    if not self._asked:
+                        self._pieces(run).get(*path)
 
     def _list(self) -> None:
         found = []
@@ -66,7 +72,7 @@ class Library:
                 if _inside(root, location):
                     files = Place.at(location).files()
                     stamp = f"{hash(tuple(files)):x}"
-                    newest = max((file.modified or 0 for file in files), default=0)
+                    newest = last_written(files)
                     found.append((newest, f"{prefix}/{name}" if prefix else name, _Entry(root, location, stamp)))
         self._entries = {name: entry for _, name, entry in sorted(found)}
         self._loaded = {entry: pieces for entry, pieces in self._loaded.items() if entry in self._entries.values()}

@@ -57,11 +57,13 @@ HEAD_STATISTICS = {
     "entropy": Statistic("entropy of the sharpest head", "linear"),
 }
 
+_GRADIENTS = [("activation_grad", "rms"), ("weight_grad", "rms")]
+
 # The heat maps that show each kind of finding, best first.
 _EVIDENCE = {
     "dead_units": [("activation", "inactive_frac")],
     "saturated": [("activation", "rms")],
-    "vanishing_gradients": [("activation_grad", "rms"), ("weight_grad", "rms")],
+    "vanishing_gradients": _GRADIENTS,
     "update_too_small": [("update", "ratio")],
     "update_too_large": [("update", "ratio")],
     "no_gradient": [("weight_grad", "rms")],
@@ -84,4 +86,8 @@ def evidence(finding: Finding) -> list[tuple[str, str]]:
     """The signals and statistics that show a finding, best first."""
     if finding.kind == "precision_risk" and "zero_frac" in finding.details:  # Underflow, and not overflow.
         return [("activation_grad", "zero_frac")]
+    if finding.kind == "exploding" and finding.message.startswith("The gradient"):
+        return _GRADIENTS
+    if finding.kind == "nonfinite" and finding.details.get("phase") == "backward":
+        return _GRADIENTS
     return _EVIDENCE.get(finding.kind, [])

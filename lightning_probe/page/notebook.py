@@ -2,7 +2,6 @@
 
 import html
 from collections.abc import Collection
-from difflib import get_close_matches
 
 from plotly.graph_objects import Figure
 
@@ -13,6 +12,7 @@ from lightning_probe.page.report import report_html
 from lightning_probe.page.tensor import tensor_figures
 from lightning_probe.page.timeline import Detail
 from lightning_probe.store.run import Run
+from lightning_probe.store.spelling import require
 
 
 class Page:
@@ -50,7 +50,5 @@ def figures(
 def _one_of(what: str, given: str | None, choices: Collection[str]) -> str:
     if given is None:
         return next(iter(choices))
-    if given not in choices:
-        some = choices if len(choices) <= 25 else get_close_matches(given, choices, n=5, cutoff=0)
-        raise ValueError(f"This run has no {what} {given!r}. Try one of: {', '.join(map(repr, some))}.")
+    require(what, given, choices)
     return given

@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from lightning_probe.page import menu
 from lightning_probe.page.heatmap import heat_map
 from lightning_probe.page.profile import depth_profile
+from lightning_probe.page.style import label_room
 from lightning_probe.page.tensor import tensor_figures
 from lightning_probe.page.timeline import Detail, Timeline
 from lightning_probe.store.run import Run
@@ -94,7 +95,14 @@ class Pieces:
             ranks = self._run.structure.ranks
             counts = [(len(timeline.depth), "layer"), (len(timeline.steps), "sample"), *[(ranks, "rank")] * (ranks > 1)]
             summary = ", ".join(f"{count:,} {noun}{'s' * (count != 1)}" for count, noun in counts)
-        return {"findings": findings, "stages": stages, "summary": summary, "notes": self._run.problems}
+        verdict = "No findings." if "train" in self.timelines else "Nothing was checked: there is no training sample."
+        return {
+            "findings": findings,
+            "verdict": verdict,
+            "stages": stages,
+            "summary": summary,
+            "notes": self._run.problems,
+        }
 
     def _view(self, finding: Finding) -> dict[str, Any]:
         """The choices that show a finding best."""
@@ -104,7 +112,7 @@ class Pieces:
         layer = timeline.culprit(finding)
         tensors = timeline.layers[layer] if layer is not None else []
         if layer is not None:
-            view |= {"layer": layer, "name": finding.name}
+            view |= {"layer": layer, "name": timeline.subject(finding)}
         own = [(signal, "rms") for signal, name in tensors if name == finding.name and signal != menu.ATTENTION]
         for signal, statistic in [*menu.evidence(finding), *own]:
             if signal in timeline.names and statistic in timeline.statistics(signal):
@@ -133,7 +141,13 @@ def _choices(timeline: Timeline) -> dict[str, Any]:
         for signal in timeline.names
     }
     start = timeline.rows(next(iter(timeline.names)))[0][0]
-    return {"steps": timeline.choices, "menu": signals, "layers": layers, "start": start}
+    return {
+        "steps": timeline.choices,
+        "menu": signals,
+        "layers": layers,
+        "start": start,
+        "room": label_room(timeline.depth),
+    }
 
 
 def _tensor_title(layer: str, signal: str, name: str) -> str:

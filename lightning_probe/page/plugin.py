@@ -3,6 +3,7 @@
 Every TensorBoard in the environment imports this module as it starts, so all else is imported later.
 """
 
+import gzip
 import json
 import threading
 from collections.abc import Callable
@@ -75,4 +76,5 @@ class ProbePlugin(TBPlugin):
 
 
 def _plotly(request: Request) -> Response:
-    return Respond(request, plotly_script(), "text/javascript", expires=86_400)
+    packed = gzip.compress(plotly_script().encode(), compresslevel=1, mtime=0)  # Quicker than TensorBoard's own level.
+    return Respond(request, packed, "text/javascript", expires=86_400, content_encoding="gzip")

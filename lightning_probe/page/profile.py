@@ -56,10 +56,10 @@ def depth_profile(timeline: Timeline, step: int) -> Figure:
     shapes, axes = [], {}
     for place, (title, curves) in enumerate(panels):
         on, rim = f"x{place + 1 if place else ''}", f"x{place + 4}"
-        domain = [place / len(panels) + 0.03 * bool(place), (place + 1) / len(panels)]
+        domain = [place / len(panels) + 0.03 * bool(place), (place + 1) / len(panels) - 0.02]
         traces = [trace for curve in curves for trace in _traces(timeline, curve, at, on, rim)]
         values = np.concatenate([trace["x"] for trace in traces if trace["xaxis"] == on])
-        keys = ", ".join(f'<span style="color:{curve.colour}">{curve.name}</span>' for curve in curves)
+        keys = "<br>".join(f'<span style="color:{curve.colour}">{curve.name}</span>' for curve in curves)
         axes[f"xaxis{on[1:]}"] = log_axis(f"{title}<br>{keys}", values, 2.2, 3, domain=domain)
         axes[f"xaxis{rim[1:]}"] = {"overlaying": on, "range": [0, 1], "visible": False, "fixedrange": True}
         shapes.append({"x0": domain[0], "x1": domain[1], "fillcolor": "rgba(139,144,154,0.08)"} | _BACKDROP)
@@ -71,7 +71,7 @@ def depth_profile(timeline: Timeline, step: int) -> Figure:
         data,
         {"rows": [[layer, layer] for layer in timeline.depth]},
         left=label_room(timeline.depth),
-        bottom=56,
+        bottom=74,
         height=model_height(timeline),
         shapes=shapes,
         yaxis=row_axis([label(layer) for layer in timeline.depth], showgrid=False),

@@ -4,17 +4,16 @@ import base64
 import gzip
 import html
 import json
+import posixpath
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
-import fsspec
-
 from lightning_probe.page.assets import asset, plotly_script, script
 from lightning_probe.page.pieces import Pieces, encode
 from lightning_probe.page.timeline import Detail, spread
-from lightning_probe.store.layout import PathLike
+from lightning_probe.store.layout import PathLike, Place
 from lightning_probe.store.reader import load
 from lightning_probe.store.run import Run
 
@@ -41,12 +40,14 @@ def write_report(log_dirs: PathLike | Iterable[PathLike], output: PathLike, imag
     Pictures are left out unless ``images`` is true, since they are made from training data. Raises what `load` raises.
     """
     page = report_html(load(log_dirs), images)
-    with fsspec.open(str(output), "wb") as file:
-        file.write(page.encode())
+    target = Place.at(output)
+    target.fs.makedirs(posixpath.dirname(target.path), exist_ok=True)
+    target.fs.pipe_file(target.path, page.encode())
 
 
 def report_html(run: Run, images: bool = False) -> str:
     """The page, with as much detail as fits in `LIMIT`."""
+    run.preload()
     pieces = _fitted(run, images, room=LIMIT - len(_document(run, "").encode()))
     return _document(run, json.dumps(pieces, separators=(",", ":")).replace("<", "\\u003c"))
 
@@ -83,7 +84,7 @@ def _fitted(run: Run, images: bool, room: int) -> list[tuple[list[Any], str]]:
             packed = [pack(name, path) for name, path in paths]
             if last or _size(packed) < room:
                 break
-    return [*packed, _pack(["runs"], [[name, ""] for name in reversed(run.runs)])]
+    return [*packed, _pack(["runs"], [[name, ""] for name in sorted(run.runs, key=lambda name: name == run.leading)])]
 
 
 def _estimate(paths: list[tuple[str, tuple[Any, ...]]], pack: Callable[..., tuple[list[Any], str]]) -> float:

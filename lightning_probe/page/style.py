@@ -75,7 +75,7 @@ def figure(
         "paper_bgcolor": "rgba(0,0,0,0)",
         "plot_bgcolor": "rgba(0,0,0,0)",
         # Fixed, because Plotly draws everything again each time that it adjusts a margin.
-        "margin": {"l": left, "r": 56 if "coloraxis" in layout else 12, "t": 50, "b": bottom, "autoexpand": False},
+        "margin": {"l": left, "r": 62 if "coloraxis" in layout else 12, "t": 50, "b": bottom, "autoexpand": False},
         "legend": {
             "orientation": "h",
             "x": 0,
@@ -169,7 +169,7 @@ class Scale:
             "cmin": float(self.forward(self.low)),
             "cmax": float(self.forward(self.high)),
             "colorscale": [[i / (len(self.colours[::3]) - 1), c] for i, c in enumerate(self.colours[::3])],
-            "colorbar": {"thickness": 10, "outlinewidth": 0, "xpad": 4, "ypad": 0} | ticks | settings,
+            "colorbar": {"thickness": 10, "outlinewidth": 0, "x": 1, "xpad": 6, "ypad": 0} | ticks | settings,
         }
         hidden = {"x": [None], "y": [None], "hoverinfo": "skip", "showlegend": False}
         return {"type": "scatter", "mode": "markers", "name": "scale", "marker": marker} | hidden

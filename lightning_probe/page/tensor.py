@@ -38,6 +38,8 @@ def tensor_figures(timeline: Timeline, signal: str, name: str) -> tuple[str, dic
         return _attention(timeline, timeline.heads[timeline.heads["name"] == name])
     run, stage = timeline.run, timeline.stage
     series = run.series(signal, name, stage)
+    if series.empty:
+        return "No gradient reached it in any sample.", {}
     tensor = _Tensor(timeline, series)
     histograms = tensor.thinned(run.histograms(signal, name, stage))
     figures = {

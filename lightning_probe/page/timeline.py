@@ -11,6 +11,7 @@ from lightning_probe.page import menu
 from lightning_probe.page.menu import ATTENTION
 from lightning_probe.page.style import Floats
 from lightning_probe.page.windows import Windows, thin_line
+from lightning_probe.store.order import forward_order
 from lightning_probe.store.run import Run
 from lightning_probe.store.sample import Finding
 
@@ -42,8 +43,14 @@ class Timeline:
 
     @cached_property
     def names(self) -> dict[str, list[str]]:
-        """The names under each signal. Attention counts as one."""
+        """The names under each signal. Attention counts as one. A trainable parameter without a gradient is listed."""
         names = {signal: self.run.names(signal, self.stage) for signal in self.run.signals(self.stage)}
+        if "weight_grad" in names:
+            trainable = [parameter.name for parameter in self.run.structure.parameters if parameter.trainable]
+            expected = dict.fromkeys([*trainable, *names["weight_grad"]])
+            if len(expected) > len(names["weight_grad"]):
+                position = forward_order(self.run.structure)
+                names["weight_grad"] = sorted(expected, key=lambda name: position("weight_grad", name))
         names[ATTENTION] = self.heads["name"].unique().tolist()
         return {signal: names[signal] for signal in menu.SIGNALS if names.get(signal)}
 
@@ -92,7 +99,7 @@ class Timeline:
             return rms / np.where(first > 0, first, np.nan)
         else:
             table = self.run.matrix(signal, statistic, self.stage).T
-        return table.reindex(self.steps).to_numpy(np.float64)
+        return table.reindex(self.steps, columns=self.names[signal]).to_numpy(np.float64)
 
     def position(self, step: int) -> int:
         """The position in `steps` of the sample nearest to a step."""
@@ -180,11 +187,15 @@ class Timeline:
     def _rows(self) -> dict[str, list[list[str]]]:
         return {signal: [[self.layer_of(signal, name), name] for name in names] for signal, names in self.names.items()}
 
+    def subject(self, finding: Finding) -> str:
+        """The name to show for a finding. A module without gradients may also hold parameters that have them."""
+        affected = finding.details.get("affected") if finding.kind in ("no_gradient", "not_optimized") else None
+        return str(affected[0]) if affected else finding.name
+
     def culprit(self, finding: Finding) -> str | None:
         """The layer that a finding is about, or the first one inside that, if any was recorded."""
-        if not finding.name:
+        if not (name := self.subject(finding)):
             return None
-        name = finding.name
         owners = (layer for layer, tensors in self.layers.items() if any(name == each for _, each in tensors))
         inside = (layer for layer, tensors in self.layers.items() if tensors and layer.startswith(f"{name}."))
         return name if self.layers.get(name) else next(owners, next(inside, None))

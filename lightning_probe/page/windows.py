@@ -41,8 +41,9 @@ class Windows:
 
     def best(self, scores: Floats) -> NDArray[np.intp]:
         """The position of each window's highest score; NaN is the lowest."""
-        window = np.repeat(np.arange(len(self.starts)), self.sizes)
-        return np.lexsort((-scores, window))[self.starts]
+        top = np.repeat(self.greatest(scores), self.sizes)
+        highest = np.flatnonzero((scores == top) | np.isnan(top))
+        return highest[np.searchsorted(highest, self.starts)]
 
     def _usual(self, values: Floats) -> Floats:
         """The median of a window's mean and its neighbours'. Its own mean lies halfway to a spike if it holds two."""

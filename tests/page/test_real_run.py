@@ -6,7 +6,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_probe import ActivationProbe, load
+from lightning_probe import ActivationProbe, Probe, load
 from lightning_probe.page.pieces import Pieces, encode
 from lightning_probe.page.timeline import Detail
 from tests.page.runs import trace
@@ -30,6 +30,38 @@ class BreaksAtStepThree(LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.01)
+
+
+def first_view(model, log_dir, lr):
+    """Trains, and gives the first finding with the heat map that it opens."""
+    optimizer = torch.optim.SGD(model.parameters(), lr)
+    with Probe(model, optimizer, log_dir, every_n_steps=5, images=False) as probe:
+        while not probe.findings and probe.step < 500:
+            optimizer.zero_grad()
+            (model(torch.randn(8, 16)) - 1).square().mean().backward()
+            optimizer.step()
+    pieces = Pieces(load(log_dir), Detail())
+    finding = pieces.get("outline")["findings"][0]
+    return pieces, finding, pieces.get("map", *(finding["view"][key] for key in ("stage", "signal", "statistic")))
+
+
+def test_a_parameter_without_a_gradient_is_on_the_map_that_its_finding_opens(tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 1))
+    model[1].spare = nn.Parameter(torch.ones(3))
+    pieces, finding, figure = first_view(model, tmp_path, 0.01)
+    assert (finding["kind"], finding["view"]["name"]) == ("no_gradient", "1.spare")
+    cells = trace(figure, "no gradient", "heatmap")
+    marked = [name for name, row in zip(cells["y"], cells["z"], strict=True) if np.isfinite(row).all()]
+    assert marked == trace(figure, "finding")["y"] == ["1.spare\u00a0"]
+    assert "No gradient" in pieces.get("tensor", "train", "weight_grad", "1.spare")["facts"]
+
+
+def test_exploding_gradients_open_the_map_of_gradients(tmp_path):
+    torch.manual_seed(0)
+    layers = [layer for _ in range(70) for layer in (nn.Linear(16, 16), nn.BatchNorm1d(16), nn.ReLU())]
+    _, finding, _ = first_view(nn.Sequential(*layers, nn.Linear(16, 1)), tmp_path, 1e-12)
+    assert (finding["kind"], finding["view"]["signal"]) == ("exploding", "activation_grad")
 
 
 def test_a_real_runs_first_nan_leads_to_the_cell_where_it_began(tmp_path):

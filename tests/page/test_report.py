@@ -1,8 +1,10 @@
 import base64
 import gzip
 import json
+import os
 import re
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -36,9 +38,9 @@ def of_maps(page, what):
 
 
 def test_the_file_is_the_whole_interactive_page(page, tmp_path):
+    write_run(tmp_path / "b", steps=range(0, 3000, 1000), seed=1)
     write_run(tmp_path / "a", extras=True)
     write_run(tmp_path / "a", steps=[40], stage="val", first_step=None)
-    write_run(tmp_path / "b", steps=range(0, 3000, 1000), seed=1)
     page.emulate_media(color_scheme="dark")
     open_report(page, tmp_path)
     assert page.locator("html.dark").count() == 1
@@ -68,6 +70,24 @@ def test_the_file_is_the_whole_interactive_page(page, tmp_path):
     page.select_option("#stage", "val")
     assert of_maps(page, "plot.data[0].x") == [[40]]
     assert page.inner_text("#status") == ""
+
+
+def test_the_report_opens_on_the_latest_run_of_the_first_directory(page, tmp_path):
+    for age, name in enumerate(["a", "z/middle", "z/first", "z/last"]):
+        write_run(tmp_path / name, steps=[0], blocks=1)
+        for file in (tmp_path / name).rglob("*"):
+            os.utime(file, (0, 100 - age))
+    write_report([tmp_path / "z", tmp_path / "a"], tmp_path / "a::*.html")
+    page.goto((tmp_path / "a::*.html").as_uri())
+    assert settled(page).input_value("#run") == "z/middle"
+
+
+def test_long_names_leave_room_for_the_profiles_captions(page, tmp_path):
+    write_run(tmp_path / "run", steps=[0], blocks=1, prefix="a_rather_long_name." * 5)
+    page.set_viewport_size({"width": 1100, "height": 900})
+    open_report(page, tmp_path)
+    boxes = [page.locator(f".profile .{axis}title").bounding_box() for axis in ("x", "x2", "x3")]
+    assert all(left["x"] + left["width"] < right["x"] for left, right in pairwise(boxes))
 
 
 def test_markup_in_names_shows_as_text(page, tmp_path):

@@ -104,6 +104,9 @@ async function draw(box, whole, view) {
   plot.looks = looks;
 
   const layout = { ...structuredClone(figure.layout), shapes, width: plot.clientWidth }; // Plotly writes into it.
+  layout.margin.l = Math.min(layout.margin.l, 0.42 * layout.width); // Long names lose their start first.
+  const { l, r } = layout.margin;
+  if (l > 120) layout.legend.x = (8 - l) / (layout.width - l - r); // Or it wraps, and runs into the title.
   layout.font.color = theme.color;
   layout.modebar = { bgcolor: "transparent", color: "#8b909a", activecolor: theme.color };
   layout.uirevision = view.subject; // A zoom outlives new samples, but not a change of subject.

@@ -78,6 +78,7 @@ function start(source) {
       showFindings(column, run, outlines[at]);
       $(".whole", column).hidden = $(".layer", column).hidden = !part;
       if (!part) return;
+      column.style.setProperty("--labels", `${part.room}px`);
       const view = { ...state, run, stage, signal, step: stepIn(part.steps), pick: ask };
       view.layer ??= outlines[0].stages[stage].start;
       view.subject = JSON.stringify([chosen, stage, signal, state.filter]);
@@ -94,7 +95,7 @@ function start(source) {
     state.reveal = false;
   }
 
-  function showFindings(column, run, { findings, summary, notes }) {
+  function showFindings(column, run, { findings, verdict, summary, notes, stages }) {
     $("h1", column).replaceChildren(run, make("small", {}, summary));
     $(".notes", column).textContent = notes.join("\n");
     const rows = findings.map(({ kind, name, step, message, fix, view }) => button(
@@ -103,7 +104,7 @@ function start(source) {
       make("b", {}, kind), make("b", {}, `${name ? `${name}, step` : "step"} ${step}`),
       make("span", {}, message), make("small", {}, fix),
     ));
-    $(".findings", column).replaceChildren(...(rows.length ? rows : [make("p", {}, "No findings.")]));
+    $(".findings", column).replaceChildren(...(rows.length ? rows : [make("p", { className: stages.train ? "sound" : "" }, verdict)]));
   }
 
   async function showLayer(card, part, view) {
