@@ -212,7 +212,10 @@ def _assert_row(row, values, weights, tolerance, floor):
         assert abs(getattr(row, stat) - value) <= peak_slack, (stat, getattr(row, stat), value)
     if abs(row.zero_frac - (zeros := np.mean(finite == 0))) > tolerance:
         nearly = np.mean(np.abs(finite) <= peak_slack)
-        assert abs(row.zero_frac - zeros) <= nearly - zeros, ("zero_frac", row.zero_frac, zeros)
+        # Where many gradients cancel, as for a causal model's first query, rounding decides which reach zero.
+        cancelling = row.signal in ("activation_grad", "input_grad") and nearly - zeros > 0.005
+        fewest = 0 if cancelling else 2 * zeros - nearly
+        assert fewest <= row.zero_frac <= nearly, ("zero_frac", row.zero_frac, zeros)
     if std > 100 * slack:
         kurtosis = (_rms(np.square(deviations, out=deviations)) / std**2) ** 2
         assert abs(row.kurtosis / kurtosis - 1) <= 20 * slack / std + 1e-5, ("kurtosis", row.kurtosis, kurtosis)

@@ -11,7 +11,7 @@ from lightning_probe.hooks.shards import is_spread, local_part, summed
 from lightning_probe.internals.torch import foreach_norm, unobserved
 
 _SMALL = 1 << 14  # Below this, a call from Python costs more than reading the tensor.
-_CHUNK = 1 << 20  # Bounds both a float32 sum's rounding error and the temporary for a narrower type.
+_CHUNK = 1 << 18  # Bounds both a float32 sum's rounding error and the temporary for a narrower type.
 _TRUSTED = (1e-24, 1e38)  # Outside this range, float32 squares may have underflowed or overflowed.
 _HUGE = 1e290  # Stands for a square that even float64 cannot hold, and can still be summed.
 
