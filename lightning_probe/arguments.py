@@ -18,12 +18,12 @@ def takes(function: Any, count: int) -> bool:
     return True
 
 
-def positive(value: Any, argument: str) -> int:
-    """``value``, if it is a whole number of at least 1."""
+def positive(value: Any, argument: str, least: int = 1) -> int:
+    """``value``, if it is a whole number and not under ``least``."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{argument} got {value!r}. It takes a whole number, such as 50.")
-    if int(value) < 1:
-        raise ValueError(f"{argument} got {value}. It must be at least 1.")
+    if int(value) < least:
+        raise ValueError(f"{argument} got {value}. It must be at least {least}.")
     return int(value)
 
 

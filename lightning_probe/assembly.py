@@ -16,6 +16,7 @@ from lightning_probe.recording import Recording
 from lightning_probe.store.order import forward_order
 from lightning_probe.store.sample import PARAMETER_SIGNALS, SIGNALS, Key, Layer, Parameter, Rows, Sample, Structure
 from lightning_probe.summary.part import Part, woven
+from lightning_probe.summary.ranks import Ranks
 from lightning_probe.summary.statistics import statistics
 
 LONGEST_WAIT = 128
@@ -31,7 +32,7 @@ class _Unfinished:
 class Assembly:
     """Builds samples, and holds each one back until the optimizers that it waits for have stepped."""
 
-    def __init__(self, options: Options, ranks: int, failures: Failures) -> None:
+    def __init__(self, options: Options, ranks: Ranks, failures: Failures) -> None:
         self._options, self._ranks, self._failures = options, ranks, failures
         self._unfinished: list[_Unfinished] = []
         self._idle: set[int] = set()  # Optimizers that were waited for in vain, and have not stepped since.
@@ -45,7 +46,7 @@ class Assembly:
     def build(self, step: int, stage: str, part: Part, recording: Recording, optimizers: Sequence[Optimizer]) -> Sample:
         """The sample for what was recorded in one step."""
         order = self._order[stage] = woven(self._order.get(stage, []), part.order)
-        structure = _structure(recording.watched, order, optimizers, self._ranks)
+        structure = _structure(recording.watched, order, optimizers, self._ranks.size)
         rows = statistics(part.summaries)
         rows.stats.update(_update_columns(rows, recording.numbers))
         rows.stats.update(part.own.columns(self._options.own, rows.index, self._failures))

@@ -4,6 +4,7 @@ import inspect
 import os
 import shlex
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from copy import copy
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_probe.by_hand import ByHand, has_closure
 from lightning_probe.diagnosis import Diagnosis
 from lightning_probe.failures import Failures
 from lightning_probe.internals import lightning as private
@@ -46,8 +48,10 @@ class ActivationProbe(Options, pl.Callback, standalone.Callback):  # type: ignor
     def __post_init__(self) -> None:
         super().__post_init__()
         self._failures = Failures()
-        self._diagnosis = Diagnosis(self.rules, self._failures)
+        self._diagnosis = Diagnosis(self.rules, self._failures, self.ignore)
         self._engine: Engine | None = None
+        self._by_hand: ByHand | None = None
+        self._undo = ExitStack()
         self._number: int | None = None
         self._in_batch = False
         self._cancel: Callable[[], None] | None = None
@@ -79,7 +83,7 @@ class ActivationProbe(Options, pl.Callback, standalone.Callback):  # type: ignor
         self._number = [probe for probe in trainer.callbacks if isinstance(probe, ActivationProbe)].index(self) + 1
         if stage == "fit" and private.logged_step(trainer) == 0:  # Not a second fit. A checkpoint is loaded later.
             self._failures = Failures()
-            self._diagnosis = Diagnosis(self.rules, self._failures)
+            self._diagnosis = Diagnosis(self.rules, self._failures, self.ignore)
             self._own_dir = None
 
     @override
@@ -95,6 +99,8 @@ class ActivationProbe(Options, pl.Callback, standalone.Callback):  # type: ignor
         if self._engine is not None:
             self._in_batch = True
             self._engine.begin_batch(private.logged_step(trainer), batch)
+            if self._by_hand is not None:
+                self._by_hand.forget()
             if self.watch and self._may_rerun(trainer):
                 rerun = private.training_step_again(trainer, batch, batch_idx, DummyLogger)
                 self._cancel = private.before_training_step(trainer, partial(self._engine.keep_batch, batch, rerun))
@@ -111,7 +117,9 @@ class ActivationProbe(Options, pl.Callback, standalone.Callback):  # type: ignor
     @override
     @torch.compiler.disable
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
-        if self._engine is not None and self._in_batch:
+        if self._by_hand is not None and self._in_batch:
+            self._by_hand.before_step(optimizer)
+        elif self._engine is not None and self._in_batch:
             self._engine.read_gradients(optimizer)
             self._engine.before_step(optimizer)
 
@@ -172,7 +180,7 @@ class ActivationProbe(Options, pl.Callback, standalone.Callback):  # type: ignor
         self._stop()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_engine": None, "_cancel": None}
+        return vars(self) | {"_engine": None, "_by_hand": None, "_cancel": None, "_undo": ExitStack()}
 
     def _start(self, trainer: Any, first_step: int | None) -> None:
         self._stop()
@@ -188,17 +196,29 @@ class ActivationProbe(Options, pl.Callback, standalone.Callback):  # type: ignor
             _ranks(trainer),
             scaler,
             automatic=module.automatic_optimization,
+            aside=partial(private.in_side_hook, module),
             schedulers=lambda: [config.scheduler for config in trainer.lr_scheduler_configs],
         )
         self._engine = Engine(training, options, destination, self._failures)
+        self._undo.callback(self._engine.close)
+        if first_step is not None and not training.automatic:
+            self._by_hand = ByHand(self._engine, training)
+            self._undo.callback(self._by_hand.close)
+            for optimizer in trainer.optimizers:
+                self._undo.callback(optimizer.register_step_pre_hook(self._before_bare_step).remove)
+
+    @torch.compiler.disable
+    def _before_bare_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Lightning does not hear of a step under ``use_pl_optimizer=False``. Its own steps have a closure."""
+        if not has_closure(args, kwargs):
+            self.on_before_optimizer_step(None, None, optimizer)
 
     def _stop(self) -> None:
-        engine, self._engine, self._in_batch = self._engine, None, False
+        self._engine, self._by_hand, self._in_batch = None, None, False
         if self._cancel is not None:  # Another hook may have raised before the training step.
             self._cancel()
             self._cancel = None
-        if engine is not None:
-            engine.close()
+        self._undo.close()
 
     def _records(self, trainer: Any, stage: str) -> bool:
         return stage in self.stages and not trainer.sanity_checking

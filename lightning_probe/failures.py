@@ -13,16 +13,20 @@ class Failures:
     """Warns once for each job and kind of error."""
 
     def __init__(self) -> None:
-        self._told: set[tuple[str, type[Exception]]] = set()
+        self._told: set[object] = set()
 
     def report(self, job: str, error: Exception) -> None:
         """Say that ``job``, a phrase that follows "could not", failed."""
         if isinstance(error, ProbeWarning):  # The user's filter raised it further down.
             raise error
-        if (job, type(error)) not in self._told:
-            self._told.add((job, type(error)))
-            message = f"lightning_probe could not {job}: {type(error).__name__}: {error}. Training goes on."
-            warnings.warn(message, ProbeWarning, stacklevel=2)
+        message = f"lightning_probe could not {job}: {type(error).__name__}: {error}. Training goes on."
+        self.warn(message, (job, type(error)))
+
+    def warn(self, message: str, subject: object = None) -> None:
+        """Warn, unless that was done before about ``subject``, or in the same words."""
+        if (subject or message) not in self._told:
+            self._told.add(subject or message)
+            warnings.warn(message, ProbeWarning, stacklevel=3)
 
     @contextmanager
     def guard(self, job: str) -> Iterator[None]:

@@ -1,12 +1,10 @@
 """``Probe``: turns what a plain PyTorch or Fabric loop does into calls on the engine."""
 
 import os
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import TracebackType
-from typing import Any
-from unittest.mock import patch
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,20 +12,29 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lightning_probe.arguments import some_of
+from lightning_probe.by_hand import ByHand, has_closure
 from lightning_probe.diagnosis import Diagnosis
 from lightning_probe.failures import Failures
-from lightning_probe.hooks import passes
+from lightning_probe.hooks import passes, scalers
+from lightning_probe.internals.distributed import is_joined
 from lightning_probe.internals.lightning import fabric_scaler
-from lightning_probe.internals.torch import never_compiled_alone
+from lightning_probe.internals.optimizers import steps_under_way
 from lightning_probe.options import Options
 from lightning_probe.output.destination import Destination, Place
 from lightning_probe.probe import Engine, Training
 from lightning_probe.store.sample import Finding
+from lightning_probe.summary.ranks import Ranks
 from lightning_probe.summary.roll_call import find_ranks
 
 
 class _Stop(BaseException):
     """Leaves the ``with`` block, past any ``except Exception`` in the loop."""
+
+
+class _Running(NamedTuple):
+    engine: Engine
+    by_hand: ByHand
+    ranks: Ranks
 
 
 class Probe:
@@ -75,12 +82,11 @@ class Probe:
         self._optimizers = [_bare(one) for one in given]
         self._scaler = fabric_scaler(given[0]) if scaler is None else scaler
         self._failures = Failures()
-        self._diagnosis = Diagnosis(self._options.rules, self._failures)
+        self._diagnosis = Diagnosis(self._options.rules, self._failures, self._options.ignore)
         self._counts = dict.fromkeys(self._optimizers, first_step)
-        self._depth: Counter[Optimizer] = Counter()  # A scaler's step calls the optimizer's, which may call its base's.
-        self._fresh: set[Optimizer] = set()  # Those whose gradients were read after their last step.
-        self._in_closure: list[Optimizer] = []
-        self._engine: Engine | None = None
+        self._in_scaler = False
+        self._closures: dict[Optimizer, bool] = {}  # Those given a closure, and whether it has run.
+        self._running: _Running | None = None
         self._undo = ExitStack()
         self.step = first_step
         self.stopped = False
@@ -91,43 +97,44 @@ class Probe:
         return list(self._diagnosis.findings)
 
     def __enter__(self) -> "Probe":
-        if self._engine is not None:
+        if self._running is not None:
             raise RuntimeError("This Probe is already running. Leave its with block first.")
         ranks, writes = find_ranks(self._model)
         options, failures = self._options, self._failures
         destination = (
             Destination(self._place, self.step, self._diagnosis, options.max_cards, failures) if writes else None
         )
-        training = Training(self._model, lambda: self._optimizers, ranks, self._scaler, mixed=True)
-        self._engine = Engine(training, options, destination, failures)
-        self._undo.callback(self._engine.close)
-        self._undo.callback(passes.listen(self._on_pass))
-        for optimizer in self._optimizers:
-            self._undo.callback(optimizer.register_step_pre_hook(self._before_step).remove)
-        # torch runs process-wide hooks after an optimizer's own, one of which reads the update.
-        self._undo.callback(register_optimizer_step_post_hook(self._after_step).remove)
-        if self._scaler is not None:  # On the class, so that the scaler can still be pickled.
-            kind = type(self._scaler)
-            self._undo.enter_context(patch.object(kind, "step", self._around_scaler(kind.step)))
-        self._engine.begin_batch(self.step)
+        training = Training(self._model, lambda: self._optimizers, ranks, self._scaler)
+        with ExitStack() as undo:
+            engine = Engine(training, options, destination, failures)
+            undo.callback(engine.close)
+            by_hand = ByHand(engine, training, self._after_pass)
+            undo.callback(by_hand.close)
+            for optimizer in self._optimizers:
+                undo.callback(optimizer.register_step_pre_hook(self._on_step).remove)
+            # torch runs process-wide hooks after an optimizer's own, one of which reads the update.
+            undo.callback(register_optimizer_step_post_hook(self._on_stepped).remove)
+            undo.callback(scalers.listeners.add(self._in_scalers_step))
+            engine.begin_batch(self.step)
+            self._running, self._undo = _Running(engine, by_hand, ranks), undo.pop_all()
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> bool:
-        self._engine = None
-        self._depth.clear()
-        self._in_closure.clear()
+        self._running = None
+        self._closures.clear()
         self._undo.close()
-        return isinstance(error, _Stop) and self.stopped
+        return isinstance(error, _Stop) and error.args == (self,)
 
     @contextmanager
     def evaluating(self, stage: str = "val") -> Iterator[None]:
         """Record the block's forward passes as one ``"val"`` or ``"test"`` sample. Every rank must enter it."""
         some_of([stage], ("val", "test"), "stage")
-        if (engine := self._engine) is None:
+        if self._running is None:
             raise RuntimeError("evaluating() works inside the Probe's own with block.")
-        step = max(self.step - 1, 0)
+        engine, step = self._running.engine, max(self.step - 1, 0)
+        self._mind_join(self._running)
         engine.begin_evaluation(step, stage)
         engine.resume()
         try:
@@ -137,70 +144,87 @@ class Probe:
             engine.abandon_evaluation()
             engine.resume()
 
-    def _on_pass(self, backward: passes.Pass) -> None:
-        if self._engine is not None and backward.trains and not backward.nested:
-            repeats_closure = self._depth.total() and not self._in_closure
-            for root in () if repeats_closure else backward.roots:
+    def _after_pass(self, backward: passes.Pass) -> None:
+        if self._running is None:
+            return
+        self._closures = {one: ran for one, ran in self._closures.items() if steps_under_way(one)}
+        if not any(self._closures.values()):  # LBFGS runs its closure many times, and the first one counts.
+            for root in backward.roots:
                 if isinstance(root, Tensor):
-                    self._engine.note_loss(root)
-            backward.cleanup.callback(self._after_backward, self._engine, backward)
-
-    def _after_backward(self, engine: Engine, backward: passes.Pass) -> None:
-        # Nothing tells which backward pass is the step's last, and by the step the loop may have clipped.
-        if backward.succeeded:
-            for optimizer in self._optimizers:
-                engine.read_gradients(optimizer)
-            self._fresh = set(self._optimizers)
-            while self._in_closure:
-                engine.before_step(self._in_closure.pop())
+                    self._running.engine.note_loss(root)
+            for optimizer in self._closures:
+                self._closures[optimizer] = True
+                self._running.by_hand.before_step(optimizer)
 
     @torch.compiler.disable
-    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._depth[optimizer] += 1
-        if self._engine is None or self._depth[optimizer] > 1:
+    def _on_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._is_outermost(optimizer):
+            self._before_step(optimizer, has_closure(args, kwargs))
+
+    @torch.compiler.disable
+    def _on_stepped(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._is_outermost(optimizer):
+            self._after_step(optimizer)
+
+    def _is_outermost(self, optimizer: Optimizer) -> bool:
+        """A scaler's step calls the optimizer's, which may call its base's."""
+        return optimizer in self._counts and not self._in_scaler and steps_under_way(optimizer) < 2
+
+    def _before_step(self, optimizer: Optimizer, closure: bool = False) -> None:
+        if self._running is None:
             return
         if self._counts[optimizer] > self.step:  # It steps again before the others have, so they are not waited for.
-            self._end_step(self._engine)
-        if any(callable(argument) for argument in (*args[1:], kwargs.get("closure"))):
-            self._in_closure.append(optimizer)
-            return
-        if optimizer not in self._fresh:
-            self._engine.read_gradients(optimizer)
-        self._engine.before_step(optimizer)
+            self._end_step(self._running)
+        if closure:
+            self._closures[optimizer] = False
+        else:
+            self._running.by_hand.before_step(optimizer)
 
-    @torch.compiler.disable
-    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._engine is None or not self._depth[optimizer]:
-            return
-        self._depth[optimizer] -= 1
-        if not self._depth[optimizer]:
-            self._in_closure.clear()
-            self._fresh.discard(optimizer)
+    def _after_step(self, optimizer: Optimizer) -> None:
+        if self._running is not None:
             self._counts[optimizer] += 1
             if self.step not in self._counts.values() and max(self._counts.values()) > self.step:
-                self._end_step(self._engine)
+                self._end_step(self._running)
 
-    def _end_step(self, engine: Engine) -> None:
-        engine.end_step()
+    def _end_step(self, running: _Running) -> None:
+        joined = self._mind_join(running)
+        running.engine.end_step()
+        running.by_hand.forget()
         self.step += 1
-        self._fresh.clear()
-        if engine.should_stop:
+        if running.engine.should_stop and not joined:
             self.stopped = True
-            raise _Stop
-        engine.begin_batch(self.step)
+            raise _Stop(self)
+        running.engine.begin_batch(self.step)
 
-    def _around_scaler(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        """A scaler that finds an overflow never calls the optimizer, and the step counts all the same."""
+    def _mind_join(self, running: _Running) -> bool:
+        """Under ``join()``, a rank that has run out of data answers DDP's collectives and no others."""
+        joined = any(map(is_joined, running.by_hand.replicators))
+        if joined and running.ranks.size > 1:
+            running.ranks.leave()
+            self._failures.warn(
+                "lightning_probe cannot merge ranks under DistributedDataParallel.join(). It records rank 0's "
+                "activations and loss alone, and stop_on has no effect."
+            )
+        return joined
 
-        def around(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            if (bare := _bare(optimizer)) not in self._counts or not scaler.is_enabled():
-                return step(scaler, optimizer, *args, **kwargs)
-            self._before_step(bare, (), {})
-            result = step(scaler, optimizer, *args, **kwargs)
-            self._after_step(bare)
-            return result
-
-        return never_compiled_alone(around, nor_its_calls=False)
+    @contextmanager
+    def _in_scalers_step(self, scaler: torch.amp.GradScaler, optimizer: Optimizer) -> Iterator[None]:
+        """A step that the scaler skips counts all the same."""
+        if (optimizer := _bare(optimizer)) not in self._counts:
+            yield
+            return
+        if scaler is not self._scaler:
+            self._failures.warn(
+                "lightning_probe was not given the GradScaler that steps this optimizer, so the loss and the "
+                "gradients that it records carry the loss scale. Pass it as Probe(..., scaler=scaler)."
+            )
+        self._before_step(optimizer)
+        self._in_scaler = True
+        try:
+            yield
+        finally:
+            self._in_scaler = False
+        self._after_step(optimizer)
 
 
 def _bare(optimizer: Any) -> Optimizer:

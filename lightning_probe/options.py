@@ -12,41 +12,13 @@ from torchmetrics import Metric
 from lightning_probe.arguments import positive, some_of, switch, takes
 from lightning_probe.diagnosis import KINDS
 from lightning_probe.hooks.select import Patterns, Selection
-from lightning_probe.store.sample import SIGNALS, STAGES
+from lightning_probe.store.sample import LAYER_SIGNALS, SIGNALS, STAGES
+from lightning_probe.store.tables import COLUMNS
 from lightning_probe.summary.own import Statistic
 
 DEFAULT_SIGNALS = ("activation", "activation_grad", "weight", "weight_grad", "update")
-_TAKEN = frozenset(
-    [
-        "run",
-        "step",
-        "stage",
-        "signal",
-        "name",
-        "dtype",
-        "skipped",
-        "count",
-        "nonfinite",
-        "mean",
-        "std",
-        "rms",
-        "min",
-        "max",
-        "absmax",
-        "zero_frac",
-        "kurtosis",
-        "p01",
-        "p25",
-        "p50",
-        "p75",
-        "p99",
-        "inactive_frac",
-        "unit_peak",
-        "rank_spread",
-        "rank_outlier",
-        "ratio",
-        "lr",
-    ]
+_TAKEN = frozenset(COLUMNS["stats"]).union(
+    ("run", "inactive_frac", "unit_peak", "rank_spread", "rank_outlier", "lr", "change", "histogram")
 )
 
 
@@ -69,6 +41,7 @@ class Options:
         watch: Whether to check the loss and the gradient norm at every step, and trace the first NaN.
         rules: Your own, each a function from the recent samples to any findings.
         stop_on: The kinds of finding that stop training.
+        ignore: The built-in kinds of finding that are never reported.
         max_cards: The most cards to add to TensorBoard's own dashboards. The stored run has everything.
         log_dir: Where to store the run, if not in the logger's directory.
     """
@@ -87,6 +60,7 @@ class Options:
     watch: bool = True
     rules: Sequence[Callable[..., Any]] = ()
     stop_on: str | Sequence[str] = ()
+    ignore: str | Sequence[str] = ()
     max_cards: int = 300
     log_dir: str | os.PathLike[str] | None = None
 
@@ -95,7 +69,7 @@ class Options:
         for name in ("images", "draw_inputs", "attention", "watch"):
             switch(getattr(self, name), name)
         self.every_n_steps = positive(self.every_n_steps, "every_n_steps")
-        self.max_cards = self.max_cards if self.max_cards == 0 else positive(self.max_cards, "max_cards")
+        self.max_cards = positive(self.max_cards, "max_cards", least=0)
         if self.images_every_n_steps is not None:
             self.images_every_n_steps = positive(self.images_every_n_steps, "images_every_n_steps")
         self.signals = some_of(self.record, SIGNALS, "record")
@@ -107,6 +81,9 @@ class Options:
         named = [self.stop_on] if isinstance(self.stop_on, str) else self.stop_on
         own_kinds = list(named) if self.rules else []  # Only running a rule would tell what kinds it has.
         self.stop_on = some_of(self.stop_on, [*KINDS, *own_kinds], "stop_on")
+        self.ignore = some_of(self.ignore, KINDS, "ignore")
+        if both := set(self.stop_on) & set(self.ignore):
+            raise ValueError(f"{min(both)!r} is in both stop_on and ignore. An ignored finding cannot stop training.")
         if self.log_dir is not None and not isinstance(self.log_dir, (str, os.PathLike)):
             raise TypeError(f"log_dir got {self.log_dir!r}. It takes a path or an fsspec URL.")
         if not isinstance(self.statistics, Mapping | None):
@@ -116,9 +93,16 @@ class Options:
     def check(self, model: nn.Module) -> None:
         """Raise if a selection matches nothing in ``model``."""
         self.selection.check(model)
-        for statistic in self.own.values():
+        for name, statistic in self.own.items():
             if statistic.selection is not None:
                 statistic.selection.check(model)
+                own, watched = statistic.selection.apply(model), self.selection.apply(model)
+                if statistic.signal in LAYER_SIGNALS:
+                    overlap = own.layers.keys() & watched.layers.keys()
+                else:
+                    overlap = own.scope & watched.scope or own.parameters.keys() & watched.parameters.keys()
+                if not overlap:
+                    raise ValueError(f"The statistic {name!r} is for layers that are not watched. Add them to layers.")
 
     def _statistic(self, name: str, given: Any) -> Statistic:
         if not isinstance(name, str) or not re.fullmatch(r"[^\W\d]\w*", name) or name in _TAKEN:

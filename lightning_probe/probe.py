@@ -16,7 +16,8 @@ from lightning_probe.assembly import Assembly, with_totals
 from lightning_probe.failures import Failures
 from lightning_probe.hooks import shards, taps
 from lightning_probe.hooks.select import clean_name, unwrapped
-from lightning_probe.internals.torch import loss_scale, unobserved
+from lightning_probe.internals.optimizers import loss_scale
+from lightning_probe.internals.torch import unobserved
 from lightning_probe.options import Options
 from lightning_probe.output.destination import Destination
 from lightning_probe.output.gallery import images_due
@@ -33,8 +34,8 @@ from lightning_probe.trace.watch import Reading, Watch
 class Training:
     """What is being trained, and how.
 
-    An ``automatic`` loop steps its one optimizer at the end of each step. A ``mixed`` one may evaluate in
-    mid-step without saying so. ``schedulers`` are kept out of a rerun's reach.
+    An ``automatic`` loop steps its one optimizer at the end of each step. ``aside`` says when the model is run for
+    another purpose in mid-batch, if the loop knows. ``schedulers`` are kept out of a rerun's reach.
     """
 
     wrapped: nn.Module
@@ -42,7 +43,7 @@ class Training:
     ranks: Ranks
     scaler: Any = None
     automatic: bool = False
-    mixed: bool = False
+    aside: Callable[[], bool] | None = None
     schedulers: Callable[[], Sequence[Any]] = tuple
 
     @property
@@ -59,7 +60,7 @@ class Engine:
     ) -> None:
         self.should_stop = False
         self._training, self._options, self._destination, self._failures = training, options, destination, failures
-        self._assembly = Assembly(options, training.ranks.size, failures)
+        self._assembly = Assembly(options, training.ranks, failures)
         self._watching = options.watch and "train" in options.stages
         self._watch = Watch(training.ranks, failures)
         self._tracer = Tracer(training.model, clean_name, training.ranks, failures)
@@ -212,10 +213,11 @@ class Engine:
         draw = draw and options.images and self._destination is not None
         if draw := draw and images_due(step, self._last_drawn.get(stage), options.images_every_n_steps):
             self._last_drawn[stage] = step
+        aside = training.aside or (None if stage == "train" else lambda: False)
         with self._failures.guard("start a sample"):
             recording = Recording(
                 training.model, options, signals, training.ranks, self._failures,
-                scaler=training.scaler, draw=draw, mixed=training.mixed and stage == "train",
+                scaler=training.scaler, draw=draw, aside=aside,
             )  # fmt: skip
             return recording, StepReader(recording, training.optimizers, training.scaler, self._failures)
         return None

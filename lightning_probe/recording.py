@@ -1,6 +1,6 @@
 """What one rank records for one sample: from live tensors to a ``Part``."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,7 +13,8 @@ from lightning_probe.hooks import shards
 from lightning_probe.hooks.follower import ModuleFollower
 from lightning_probe.hooks.taps import Taps
 from lightning_probe.hooks.tensors import UnitFinder, tensors_in
-from lightning_probe.internals.torch import loss_scale, plain, unobserved
+from lightning_probe.internals.optimizers import loss_scale
+from lightning_probe.internals.torch import plain, unobserved
 from lightning_probe.options import Options
 from lightning_probe.output.gallery import Gallery
 from lightning_probe.store.sample import LAYER_SIGNALS, Key
@@ -41,9 +42,9 @@ class Recording:
         ranks: Ranks,
         failures: Failures,
         *,
-        scaler: Any = None,
-        draw: bool = False,
-        mixed: bool = False,
+        scaler: Any,
+        draw: bool,
+        aside: Callable[[], bool] | None,
     ) -> None:
         self._select = partial(options.selection.apply, model)
         self.watched = self._select()
@@ -63,7 +64,7 @@ class Recording:
         self._small: dict[Hashable, Tensor] = {}
         self._has_batch = False
         attention = options.attention and "activation" in signals
-        self._follower = ModuleFollower(self.watched, attention, self._gallery, self.note_batch, mixed, failures)
+        self._follower = ModuleFollower(self.watched, attention, self._gallery, self.note_batch, aside, failures)
         tapped = tuple(signal for signal in signals if signal in LAYER_SIGNALS)
         self._taps = Taps(self.watched.layers, tapped, self._receive, failures, self._follower)
 
@@ -72,6 +73,10 @@ class Recording:
         """The watched parameters, looked up once the model has run: lazy ones exist, and FSDP has resharded."""
         self.watched = self._select()
         return self.watched.parameters
+
+    def look_again(self) -> None:
+        """Have ``parameters`` looked up anew: between micro-batches, FSDP may have had whole ones in their place."""
+        vars(self).pop("parameters", None)
 
     def open(self) -> None:
         """Tap the model, unless only parameters are recorded."""
@@ -186,7 +191,8 @@ class Recording:
         return Part(summaries.renamed([key[:2] for key in keys]), order=list(self._order)), arrays
 
     def _receive(self, signal: str, layer: str, suffix: str, tensor: Tensor, call: int) -> None:
-        if shards.is_partial(tensor):  # The sum would be a collective, and a hook may not run on every rank.
+        # A pending sum would be a collective, and a hook may not run on every rank.
+        if tensor.is_meta or shards.is_partial(tensor):
             return
         key, module = (signal, layer + suffix), self.watched.layers[layer]
         local, first, sharded = shards.local_part(tensor)

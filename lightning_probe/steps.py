@@ -8,7 +8,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_probe.failures import Failures
-from lightning_probe.internals.torch import is_unscaled, loss_scale, never_compiled_alone, unobserved
+from lightning_probe.internals.compiler import never_compiled_alone
+from lightning_probe.internals.optimizers import is_unscaled, loss_scale, steps_under_way
+from lightning_probe.internals.torch import unobserved
 from lightning_probe.recording import Recording
 
 
@@ -43,6 +45,8 @@ class StepReader:
     def read_gradients(self, index: int, optimizer: Optimizer) -> None:
         """Take the gradients as they are now. They count if the optimizer steps before they are read again."""
         if index not in self.stepped:
+            if index in self._provisional:
+                self._recording.look_again()
             self._provisional[index] = parameters = self._parameters(optimizer)
             self._recording.read_gradients(parameters, scaled=gradient_scale(self._scaler, optimizer) is not None)
 
@@ -94,7 +98,7 @@ class StepReader:
 
         @never_compiled_alone
         def after_step(*_: Any) -> None:
-            if pending:
+            if pending and steps_under_way(optimizer) < 2:  # A subclass may go on after its base's step.
                 with self._failures.guard("read the updates"), unobserved():
                     found_inf = getattr(optimizer, "found_inf", None)
                     self._recording.note_number(("overflow", index), 0 if found_inf is None else found_inf)

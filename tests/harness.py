@@ -93,13 +93,14 @@ def hooks(model=None, optimizers=()):
     tables = {name: table for name, table in vars(torch.nn.modules.module).items() if name.startswith("_global_")}
     found = Counter({(name, type(table)): 1 + len(table) for name, table in tables.items() if isinstance(table, dict)})
     found[torch.autograd._engine_run_backward, torch.amp.GradScaler.step] = 1
+    found[nn.utils.clip_grad._clip_grads_with_norm_, torch.export.exported_program.unset_fake_temporarily] = 1
     found["limit"] = torch._dynamo.config.recompile_limit
     found["optimizers"] = len(torch.optim.Optimizer.profile_hook_step.__globals__["_global_optimizer_post_hooks"])
-    for holder in [*(model.modules() if model else ()), *optimizers]:
+    for holder in [*(model.modules() if model is not None else ()), *optimizers]:
         for name, value in vars(holder).items():
             if "lightning_probe" in name or (name.endswith("_hooks") and value):
                 found[name] += len(value) if isinstance(value, dict) else 1
-    for parameter in model.parameters() if model else ():
+    for parameter in model.parameters() if model is not None else ():
         found["tensors"] += len(parameter._backward_hooks or ()) + len(parameter._post_accumulate_grad_hooks or ())
     return +found
 

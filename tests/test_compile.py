@@ -7,6 +7,7 @@ import torch
 import transformers
 from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from lightning_probe import ActivationProbe, Probe, capture, load
 from lightning_probe.store.sample import PARAMETER_SIGNALS, SIGNALS
@@ -49,8 +50,9 @@ def square(net, batch):
 
 
 def assert_like_eager(root, compiled, eager, data=STEPS, signals=SIGNALS):
+    before = hooks(compiled())
     trainer = fit(root, compiled, data, ActivationProbe(every_n_steps=2, record=signals))
-    assert hooks(trainer.lightning_module) == hooks(eager())
+    assert hooks(trainer.lightning_module) == before
     run = load(trainer.logger.log_dir)
     parameters, layers = ParameterReference(), LayerReference([layer.name for layer in run.structure.layers])
     fit(root, eager, data, parameters, layers)
@@ -205,6 +207,25 @@ def test_a_plain_loop_with_its_whole_step_compiled(tmp_path):
     assert train(torch.compile(backend="aot_eager"), tmp_path / "compiled") == pytest.approx(eager, rel=1e-3)
 
 
+def test_a_compiled_step_with_a_scaler(tmp_path):
+    model, scaler = mlp(), torch.amp.GradScaler("cpu", init_scale=8.0)
+    optimizer = sgd(model.parameters())
+
+    @torch.compile(backend="eager")
+    def step(batch):
+        optimizer.zero_grad()
+        scaler.scale(loss := square(model, batch)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        return loss
+
+    with Probe(model, optimizer, tmp_path, scaler=scaler, every_n_steps=2):
+        losses = [step(batch).item() for batch in STEPS]
+    run = load(tmp_path)
+    assert run.steps.loss.tolist() == pytest.approx(losses)
+    assert run.series("update", "0.bias").step.tolist() == [0, 2, 4]
+
+
 def test_capture_reaches_into_compiled_code():
     model = mlp()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
@@ -213,3 +234,43 @@ def test_capture_reaches_into_compiled_code():
         mean_loss(compiled, TOKENS[0]).backward()
     torch.testing.assert_close(seen["0"], model[0](TOKENS[0]))
     torch.testing.assert_close(seen.gradients["0"].sum((0, 1)), model[0].bias.grad)
+
+
+def test_outputs_that_are_slices_of_one_layers_output(tmp_path):
+    def forward(self, x):
+        features = self.a(x).relu()
+        both = self.b(self.flatten(features))
+        return features, both[..., :2], both[..., 1:]
+
+    make = lambda: Net(forward, a=linear(), flatten=nn.Unflatten(1, (5, 1)), b=linear())  # noqa: E731
+    assert_like_eager(tmp_path, lambda: torch.compile(make(), fullgraph=True, backend="aot_eager"), make)
+
+
+def test_a_wrapper_that_passes_attributes_on_is_not_a_second_call(tmp_path):
+    def make():
+        return nn.Sequential(linear(), checkpoint_wrapper(nn.Sequential(linear(), nn.Tanh())))
+
+    eager = lambda: nn.Sequential(linear(), nn.Sequential(linear(), nn.Tanh()))  # noqa: E731
+    assert_like_eager(tmp_path, lambda: torch.compile(make(), fullgraph=True, backend="aot_eager"), eager)
+
+
+@pytest.mark.parametrize(
+    "forbid",
+    [
+        partial(torch.compiler.set_stance, "fail_on_recompile"),
+        partial(torch.compiler.set_stance, skip_guard_eval_unsafe=True),
+        partial(torch._dynamo.config.patch, error_on_recompile=True),
+    ],
+    ids=["stance", "unchecked guards", "config"],
+)
+def test_a_ban_on_recompiling_does_not_cover_the_sampled_graph(forbid, tmp_path):
+    def settings():
+        return torch._dynamo.eval_frame._stance, torch._dynamo.config.error_on_recompile
+
+    model = torch.compile(mlp(), fullgraph=True, backend="aot_eager")
+    square(model, STEPS[0])
+    with forbid():
+        banned = settings()
+        trainer = fit(tmp_path, lambda: Task(model, square), STEPS, ActivationProbe(every_n_steps=2))
+        assert settings() == banned
+    assert load(trainer.logger.log_dir).series("activation", "net.4")["count"].tolist() == [60] * 3

@@ -70,12 +70,12 @@ def probe(**options):
     return ActivationProbe(**{"every_n_steps": 2, "record": SIGNALS} | options)
 
 
-def assert_like_one_process(run, root, make, floor=1e-9, without=None):
+def assert_like_one_process(run, root, make, floor=1e-9, without=None, signals=SIGNALS):
     """``run`` has the numbers of one process on the whole batch."""
     parameters, layers = ParameterReference(), LayerReference([layer.name for layer in run.structure.layers])
     fit(root, make, WHOLE, parameters)
     fit(root, make, WHOLE, layers)
-    stats, expected = run.stats, sampled(layers.tensors | parameters.tensors, 2)
+    stats, expected = run.stats, sampled(layers.tensors | parameters.tensors, 2, signals)
     assert_matches(stats, {key: arrays for key, arrays in expected.items() if key[1:] != without}, 1e-3, floor)
     gradients = [arrays[0].ravel() for key, arrays in parameters.tensors.items() if key[:2] == (0, "weight_grad")]
     assert run.totals.grad_norm[0] == pytest.approx(np.linalg.norm(np.concatenate(gradients)), rel=1e-5)
@@ -241,6 +241,57 @@ def test_a_plain_loop_on_several_ranks(wrap, tmp_path):
     run = load(tmp_path / "run")
     assert_like_one_process(run, tmp_path, odd_sizes)
     assert run.structure.parameters[0].shape == (10, 6)
+
+
+def averaging_by_hand(rank, root):
+    seed()
+    model = Task(odd_sizes())
+    optimizer = sgd(model.parameters())
+    with Probe(model, optimizer, root, every_n_steps=2, record=SIGNALS[:-1]):  # Clipping changes the update.
+        for step, batch in enumerate(part_of_whole(rank, 2)):
+            optimizer.zero_grad()
+            mean_loss(model.net, batch).backward()
+            for parameter in model.parameters():
+                dist.all_reduce(parameter.grad.div_(2))
+            if step == 2:
+                nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+            optimizer.step()
+
+
+def accumulating_unsharded(rank, root):
+    seed()
+    model = callable_task(fully_shard, Task(odd_sizes()), mesh=dist.init_device_mesh("cpu", (2,)))
+    optimizer = sgd(model.parameters())
+    with Probe(model, optimizer, root, every_n_steps=2, record=SIGNALS):
+        for batch in part_of_whole(rank, 2):
+            optimizer.zero_grad()
+            for last, half in zip((False, True), batch.chunk(2), strict=True):
+                model.set_requires_gradient_sync(last)
+                model.set_reshard_after_backward(last)
+                (mean_loss(model, half) / 2).backward()
+            optimizer.step()
+
+
+@pytest.mark.parametrize(("loop", "signals"), [(averaging_by_hand, SIGNALS[:-1]), (accumulating_unsharded, SIGNALS)])
+def test_gradients_that_are_averaged_late(loop, signals, tmp_path):
+    on_ranks(2, loop, tmp_path / "run")
+    run = load(tmp_path / "run")
+    assert_like_one_process(run, tmp_path, odd_sizes, signals=signals)
+
+
+def joining(rank, root):
+    model = nn.parallel.DistributedDataParallel(mlp())
+    optimizer = sgd(model.parameters())
+    with pytest.warns(ProbeWarning, match="join"), Probe(model, optimizer, root, every_n_steps=1), model.join():  # noqa: PT031
+        for batch in WHOLE[: 3 - 2 * rank]:
+            optimizer.zero_grad()
+            mean_loss(model, batch).backward()
+            optimizer.step()
+
+
+def test_ranks_with_different_numbers_of_steps_do_not_hang(tmp_path):
+    on_ranks(2, joining, tmp_path)
+    assert load(tmp_path).series("activation", "4")["count"].tolist() == [180] * 3
 
 
 def on_rank_zero_only(rank, root):

@@ -1,7 +1,10 @@
 """``Probe`` gives a plain PyTorch or Fabric loop what the callback gives a Trainer."""
 
+import itertools
 import pickle
-from contextlib import nullcontext
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 
 import numpy as np
@@ -10,8 +13,10 @@ import pytest
 import torch
 from lightning.fabric import Fabric
 from lightning.fabric.plugins import MixedPrecision
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
-from lightning_probe import ActivationProbe, Probe, load
+from lightning_probe import ActivationProbe, Probe, ProbeWarning, load
 from lightning_probe.store.sample import SIGNALS
 from tests.harness import Task, assert_same_bits, fit, hooks, mean_loss, mlp, noise, seed, sgd, state
 from tests.models import FLAT, IMAGES, conv
@@ -214,3 +219,165 @@ def test_bad_arguments_fail_in_the_constructor(change, message, tmp_path):
     model = mlp()
     with pytest.raises((TypeError, ValueError), match=message):
         Probe(**{"model": model, "optimizer": sgd(model.parameters()), "log_dir": tmp_path} | change)
+
+
+def counts(root, layer="4"):
+    return load(root).series("activation", layer)["count"].tolist()
+
+
+def reentrant_in_training(model, x):
+    return checkpoint(model, x.clone().requires_grad_(), use_reentrant=True) if torch.is_grad_enabled() else model(x)
+
+
+def compiled_in_place(model):
+    model.compile(backend="aot_eager")
+    return model, model
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        lambda model: (model, model.forward),
+        lambda model: (nn.ModuleDict(dict(model.named_children())), lambda x: model[4](model[2](model[0](x)))),
+        lambda model: (model, partial(checkpoint, model, use_reentrant=False)),
+        lambda model: (model, partial(reentrant_in_training, model)),
+        compiled_in_place,
+    ],
+    ids=["forward", "members", "checkpoint", "reentrant checkpoint", "compiled"],
+)
+def test_evaluation_is_left_out_however_the_model_is_called(entry, tmp_path):
+    model, call = entry(mlp())
+    optimizer = sgd(model.parameters())
+    with Probe(model, optimizer, tmp_path, every_n_steps=1):
+        for batch in FLAT:
+            optimizer.zero_grad()
+            call(batch).square().mean().backward()
+            with torch.no_grad():
+                call(batch * 1000)
+            optimizer.step()
+    torch.compiler.reset()
+    assert counts(tmp_path) == [12] * 3
+
+
+def test_a_thread_that_calls_the_model_is_unharmed_and_left_out(tmp_path):
+    def act():
+        with torch.no_grad():
+            while not done.is_set():
+                model(FLAT[0])
+
+    model, done = mlp(), threading.Event()
+    optimizer = sgd(model.parameters())
+    with ThreadPoolExecutor() as pool, ExitStack() as stack, Probe(model, optimizer, tmp_path, every_n_steps=2):
+        actor = pool.submit(act)
+        stack.callback(done.set)
+        simple(Task(model), FLAT * 4, optimizer)
+    actor.result()
+    assert counts(tmp_path) == [12] * 6
+
+
+def test_a_call_that_loses_its_kwargs_to_a_race_is_unharmed(tmp_path):
+    model = mlp()
+    with Probe(model, sgd(model.parameters()), tmp_path):
+        torch.nn.modules.module._global_forward_hooks_with_kwargs.clear()
+        assert model(FLAT[0]).shape == (4, 3)
+
+
+def test_two_probes_each_see_their_own_loss(tmp_path):
+    models, losses = [mlp(), mlp()], [[], []]
+    optimizers, before = [sgd(model.parameters()) for model in models], hooks()
+    first, second = (Probe(models[i], optimizers[i], tmp_path / str(i)) for i in range(2))
+    with ExitStack() as outer:
+        with first:
+            outer.enter_context(second)  # They need not end in the reverse order.
+            for batch, i in itertools.product(FLAT, range(2)):
+                optimizers[i].zero_grad()
+                (loss := mean_loss(models[i], batch) * 10**i).backward()
+                optimizers[i].step()
+                losses[i].append(loss.item())
+        assert hooks()["limit"] == 2 * before["limit"]
+    assert hooks() == before
+    np.testing.assert_allclose([load(tmp_path / str(i)).steps.loss for i in range(2)], losses)
+
+
+class Clamping(torch.optim.SGD):
+    """Goes on after its base's step."""
+
+    fails = False
+
+    def step(self, closure=None):
+        if self.fails:
+            raise MemoryError
+        super().step(closure)
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data.clamp_(-0.1, 0.1)
+
+
+@pytest.mark.parametrize("closure", [False, True])
+def test_a_subclassed_step_counts_whole_and_one_that_raises_not_at_all(closure, tmp_path):
+    def backward():
+        optimizer.zero_grad()
+        mean_loss(model, FLAT[0]).backward()
+
+    model, moves = mlp(), []
+    sgd(model.parameters())  # Gives the base class its hooks.
+    optimizer = Clamping(model.parameters())
+    with Probe(model, optimizer, tmp_path, every_n_steps=1) as probe:
+        for optimizer.fails in (True, False, False, False):
+            before = model[0].weight.detach().clone()
+            with suppress(MemoryError):
+                optimizer.step(backward if closure else backward())
+                moves.append((model[0].weight - before).abs().max().item())
+    assert probe.step == 3
+    np.testing.assert_allclose(load(tmp_path).series("update", "0.weight").absmax, moves, rtol=1e-5)
+
+
+def test_gradients_that_are_dropped_or_replaced_are_read_as_the_optimizer_gets_them(tmp_path):
+    model = mlp()
+    optimizer = sgd(model.parameters())
+    with Probe(model, optimizer, tmp_path):
+        mean_loss(model, FLAT[0]).backward()
+        model[4].bias.grad = torch.full((3,), 7.0)
+        model[:4].zero_grad()
+        optimizer.step()
+    gradients = load(tmp_path).stats.query("signal == 'weight_grad'").set_index("name")["mean"]
+    assert (set(gradients.index), gradients["4.bias"]) == ({"4.weight", "4.bias"}, 7)
+
+
+def test_a_scaler_that_was_not_passed_gets_a_warning(tmp_path):
+    model, scaler = mlp(), torch.amp.GradScaler("cpu")
+    optimizer = sgd(model.parameters())
+    with Probe(model, optimizer, tmp_path):
+        scaler.scale(mean_loss(model, FLAT[0])).backward()
+        with pytest.warns(ProbeWarning, match="scaler=scaler"):
+            scaler.step(optimizer)
+
+
+def test_a_probe_that_cannot_start_leaves_nothing(tmp_path, monkeypatch):
+    model, before = mlp(), hooks()
+    optimizer = sgd(model.parameters())
+    monkeypatch.setattr("lightning_probe.probe.Engine.begin_batch", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        Probe(model, optimizer, tmp_path).__enter__()
+    assert hooks(model, [optimizer]) == before
+
+
+def test_a_dry_run_on_the_meta_device_costs_no_sample(tmp_path):
+    model = mlp()
+    optimizer = sgd(model.parameters())
+    with Probe(model, optimizer, tmp_path):
+        model[3](torch.empty(2, 16, device="meta"))
+        simple(Task(model), FLAT, optimizer)
+    assert counts(tmp_path, "3") == [64]
+
+
+def test_parameters_in_a_plain_list_are_a_finding(tmp_path):
+    model = nn.ModuleDict({"net": mlp(), "recurrent": nn.LSTM(2, 2).requires_grad_(False)})
+    model.gains = [nn.Parameter(torch.ones(3))]
+    optimizer = sgd(model.parameters())
+    with (
+        Probe(model, optimizer, tmp_path) as probe,
+        Probe(model, optimizer, tmp_path / "b", ignore="unregistered_module") as quiet,
+    ):
+        simple(model, FLAT, optimizer)
+    assert [(finding.kind, finding.name) for finding in probe.findings] == [("unregistered_module", "gains[0]")]
+    assert quiet.findings == []

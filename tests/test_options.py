@@ -22,6 +22,9 @@ from lightning_probe import ActivationProbe, Statistic
         ({"record": None}, "some of"),
         ({"stages": "validation"}, "train, val, test"),
         ({"stop_on": "non_finite"}, "Did you mean 'nonfinite'"),
+        ({"ignore": "dead"}, "some of"),
+        ({"ignore": "nonfinite", "stop_on": "nonfinite"}, "in both"),
+        ({"max_cards": -1}, "at least 0"),
         ({"layers": []}, "is empty"),
         ({"layers": 3}, "a name or glob"),
         ({"layers": nn.ReLU()}, "an instance of ReLU"),
@@ -46,3 +49,11 @@ def test_a_probe_can_be_sent_to_another_process():
     probe = ActivationProbe(["a.*", nn.Linear], "a.b", 7, "weight", False)
     copy = pickle.loads(pickle.dumps(probe))
     assert (copy.layers, copy.exclude, copy.every_n_steps, copy.signals) == (["a.*", nn.Linear], "a.b", 7, ("weight",))
+
+
+@pytest.mark.parametrize("signal", ["activation", "weight"])
+def test_a_statistic_for_layers_that_are_not_watched_is_an_error(signal):
+    model, statistics = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), {"top": Statistic(torch.max, "1", signal)}
+    ActivationProbe("1", statistics=statistics).check(model)
+    with pytest.raises(ValueError, match="not watched"):
+        ActivationProbe("0", statistics=statistics).check(model)

@@ -6,16 +6,17 @@ from functools import partial
 
 import lightning.pytorch as pl
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from lightning.pytorch.callbacks import EMAWeightAveraging, StochasticWeightAveraging
+from lightning.pytorch.callbacks import EMAWeightAveraging, LambdaCallback, StochasticWeightAveraging
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 from lightning_probe import ActivationProbe, load
-from lightning_probe.store.sample import PARAMETER_SIGNALS
-from tests.harness import Task, assert_same_bits, check, fit, mean_loss, mlp, names, noise, sgd, state
+from lightning_probe.store.sample import PARAMETER_SIGNALS, SIGNALS
+from tests.harness import Task, assert_same_bits, check, fit, hooks, mean_loss, mlp, names, noise, sgd, state
 from tests.models import FLAT, IMAGES, TOKENS, Net, checkpointed, conv, linear
 from tests.oracle import ParameterReference, assert_matches
 
@@ -175,6 +176,35 @@ def test_a_manual_sample_waits_for_the_optimizer(every, tmp_path):
     assert set(run.series("activation", "net.4")["count"]) == {12}
 
 
+@pytest.mark.parametrize("use_pl_optimizer", [True, False])
+def test_manual_gradients_are_read_before_clipping(use_pl_optimizer, tmp_path):
+    class Clipping(EveryFourth):
+        def training_step(self, batch, batch_idx):
+            optimizer = self.optimizers(use_pl_optimizer)
+            optimizer.zero_grad()
+            self.manual_backward(mean_loss(self.net, batch))
+            self.clip_gradients(optimizer, 1e-3, "norm")
+            optimizer.step()
+
+    automatic = check(tmp_path, mlp, FLAT, trainer=lambda: {"gradient_clip_val": 1e-3})
+    trainer = fit(tmp_path, Clipping, FLAT, ActivationProbe(every_n_steps=2, record=SIGNALS))
+    assert hooks(trainer.lightning_module, trainer.optimizers) == hooks()
+    run = load(trainer.logger.log_dir)
+    pd.testing.assert_frame_equal(run.stats, automatic.stats)
+    pd.testing.assert_frame_equal(run.steps, automatic.steps)
+
+
+def test_other_hooks_may_use_the_model_without_a_trace(tmp_path):
+    def saliency(trainer, module, *_):
+        batch = (FLAT[0] * 1000).requires_grad_()
+        module.net(batch).sum().backward(inputs=batch)
+
+    before, after = LambdaCallback(on_train_batch_end=saliency), LambdaCallback(on_train_batch_start=saliency)
+    expected = load(fit(tmp_path, mlp, FLAT, ActivationProbe()).logger.log_dir)
+    run = load(fit(tmp_path, mlp, FLAT, before, ActivationProbe(), after).logger.log_dir)
+    pd.testing.assert_frame_equal(run.stats, expected.stats)
+
+
 def test_an_optimizer_that_never_steps_holds_no_sample_for_ever(tmp_path, monkeypatch):
     monkeypatch.setattr("lightning_probe.assembly.LONGEST_WAIT", 3)
     stored = []
@@ -259,17 +289,27 @@ def test_weight_averaging(averaging, tmp_path):
     check(tmp_path, mlp, FLAT, trainer=lambda: {"max_epochs": 2, "callbacks": [averaging()]}, every=4)
 
 
+def own_hook(*_):
+    pass
+
+
 def test_copies_made_in_mid_sample_hold_nothing_of_ours(tmp_path):
     saved = io.BytesIO()
 
     class Copying(Task):
+        def on_fit_start(self):
+            self.net[0].register_forward_hook(own_hook)  # The probe then needs a hook behind it.
+
         def training_step(self, batch, batch_idx):
             torch.save(self.net, saved)
             twin = copy.deepcopy(self.net)
+            for one in twin, torch.load(io.BytesIO(saved.getvalue()), weights_only=False):
+                assert (list(one[0]._forward_hooks.values()), one[0]._forward_pre_hooks) == ([own_hook], {})
             torch.save(twin, saved)
-            exported = torch.export.export(self.net, (batch,))
-            assert "lightning_probe" not in str(exported.graph)
-            assert torch.equal(twin(batch), exported.module()(batch))
+            for strict in False, True:
+                exported = torch.export.export(self.net, (batch,), strict=strict)
+                assert "lightning_probe" not in str(exported.graph)
+                assert torch.equal(twin(batch), exported.module()(batch))
             return super().training_step(batch, batch_idx)
 
     run = load(fit(tmp_path, lambda: Copying(mlp()), FLAT[:1], ActivationProbe()).logger.log_dir)

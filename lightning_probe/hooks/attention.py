@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeGuard
 
@@ -13,14 +14,16 @@ from torch.nn.utils.parametrize import is_parametrized
 from torch.nn.utils.rnn import pad_sequence
 
 from lightning_probe.failures import Failures
+from lightning_probe.hooks.sharing import Listeners
 from lightning_probe.internals.torch import in_backward, in_transform, is_wrapper, listen_to_operator, unobserved
 from lightning_probe.summary.attention import MOST_SEQUENCES, Attention, head_sums, picture, spread
 
 Report = Callable[[Tensor, Tensor, Tensor | int, Callable[[], Tensor]], None]
 """Takes each head's entropy sum and largest logit, the rows summed, and a function that gives a small picture."""
 
-_open_taps: list["AttentionTap"] = []
-_stop_listening: list[Callable[[], None]] = []
+_open_taps: Listeners["AttentionTap"] = Listeners(
+    lambda: listen_to_operator("scaled_dot_product_attention", _tell_taps)
+)
 
 
 class AttentionTap:
@@ -36,22 +39,18 @@ class AttentionTap:
         self._failures = failures
         self._thread: tuple[int, int] | None = None
         self._heard = False
+        self._undo = ExitStack()
 
     def open(self) -> None:
         """Start listening, if not yet."""
         if self._thread is None:
-            if not _open_taps:
-                _stop_listening.append(listen_to_operator("scaled_dot_product_attention", _tell_taps))
-            _open_taps.append(self)
+            self._undo.callback(_open_taps.add(self))
             self._thread = _this_thread()
 
     def close(self) -> None:
         """Stop listening, if not yet."""
-        if self._thread is not None:
-            self._thread = None
-            _open_taps.remove(self)
-            if not _open_taps:
-                _stop_listening.pop()()
+        self._thread = None
+        self._undo.close()
 
     def entering(self, module: nn.Module) -> None:
         """A module of the model is about to run."""

@@ -1,6 +1,6 @@
 """Turns a module's call into its four signals, in eager code and while compiled code is traced."""
 
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
 
 import torch
@@ -28,8 +28,10 @@ class Calls:
             entries = [self.tags.enter(x, partial(emit, "input_grad", suffix)) for suffix, x in _in_graph(inputs)]
             self._entries.setdefault(who, []).append(entries)
 
-    def finish(self, who: Hashable, outputs: Named, signals: Collection[str], emit: Emit) -> None:
-        """The module returns ``outputs``."""
+    def finish(
+        self, who: Hashable, outputs: Named, signals: Collection[str], emit: Emit, exposed: Sequence[Tensor] = ()
+    ) -> None:
+        """The module returns ``outputs``. While tracing, ``exposed`` are all its inputs and outputs."""
         outputs = _distinct(outputs)
         _emit_values("activation", outputs, signals, emit)
         if calls := self._entries.get(who):
@@ -37,7 +39,7 @@ class Calls:
                 self.tags.leave(entry, [tensor for _, tensor in outputs])
         if "activation_grad" in signals:
             for suffix, tensor in _in_graph(outputs):
-                self.tags.tag_output(tensor, partial(emit, "activation_grad", suffix))
+                self.tags.tag_output(tensor, partial(emit, "activation_grad", suffix), exposed)
 
     def drop_unfinished(self) -> None:
         """Let go of calls that never returned: checkpointing ends its recomputation with an exception."""

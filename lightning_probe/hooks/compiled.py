@@ -1,5 +1,6 @@
 """Taps inside compiled code: an opaque operator that hands a tensor back to Python when the graph runs."""
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 
 from lightning_probe.hooks.calls import Calls
 from lightning_probe.hooks.tensors import float_tensors
-from lightning_probe.internals.torch import in_transform, traced_graph_allows_effects
+from lightning_probe.internals.compiler import traced_graph_allows_effects
+from lightning_probe.internals.torch import in_transform, removals_in_copy
 
 MARK = "_lightning_probe_mark"
 
@@ -26,18 +28,21 @@ class Mark:
     name or number would be a constant in it.
     """
 
-    def __init__(self, signals: tuple[str, ...], late: bool, token: Tensor) -> None:
+    def __init__(self, module: nn.Module, signals: tuple[str, ...], late: bool, token: Tensor) -> None:
         self.signals, self.late, self.token = signals, late, token
+        self.kind = type(module)  # Tells the layer from a wrapper that passes its attributes on.
+        self._removals = removals_in_copy(module) if late else []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # A model that is copied or saved in mid-batch holds nothing of ours.
+        # A model that is copied or saved in mid-batch holds nothing of ours: this becomes None.
+        return operator.getitem, ([None, *self._removals], 0)
 
 
 def mark(module: nn.Module, signals: tuple[str, ...], late: bool, deliver: Deliver) -> None:
     """Have compiled calls of ``module`` deliver ``signals``. A ``late`` one is tapped after its own hooks."""
     token = torch.empty(1, dtype=torch.uint8, device="cpu")
     _receivers[token.data_ptr()] = partial(deliver, module)
-    vars(module)[MARK] = Mark(signals, late, token)
+    vars(module)[MARK] = Mark(module, signals, late, token)
 
 
 def unmark(module: nn.Module) -> None:
@@ -45,31 +50,43 @@ def unmark(module: nn.Module) -> None:
     del _receivers[vars(module).pop(MARK).token.data_ptr()]
 
 
-def trace(module: nn.Module, late: bool, finished: bool, value: Any) -> None:
+def trace(module: nn.Module, late: bool, finished: bool, value: Any, arguments: Any) -> None:
     """Put the taps for the start or the end of a call into the graph that is being compiled."""
     found = getattr(module, MARK, None)
-    if found is None or found.late != late or not traced_graph_allows_effects():
+    if found is None or found.late != late or found.kind is not type(module) or not traced_graph_allows_effects():
         return
     if not finished and "input" not in found.signals and "input_grad" not in found.signals:
         return
-    # The operator has no rule for subclasses such as DTensor.
-    named = [(suffix, tensor) for suffix, tensor in float_tensors(value) if type(tensor) in (Tensor, nn.Parameter)]
+    named = _plain_tensors(value)
     suffixes = tuple([suffix for suffix, _ in named])
-    _tap_call(found.token, finished, found.signals, suffixes, *[tensor for _, tensor in named])
+    inputs = _plain_tensors(arguments) if finished else []
+    _tap_call(found.token, finished, found.signals, suffixes, *[tensor for _, tensor in named + inputs])
+
+
+def _plain_tensors(value: Any) -> list[tuple[str, Tensor]]:
+    # The operator has no rule for subclasses such as DTensor.
+    return [(suffix, tensor) for suffix, tensor in float_tensors(value) if type(tensor) in (Tensor, nn.Parameter)]
 
 
 @torch.compiler.allow_in_graph
 def _tap_call(
     token: Tensor, finished: bool, signals: tuple[str, ...], suffixes: tuple[str, ...], *tensors: Tensor
 ) -> None:
-    """Dynamo does not look inside. AOTAutograd runs it with real autograd, so tags work as they do in eager code."""
+    """Dynamo does not look inside. AOTAutograd runs it with real autograd, so tags work as they do in eager code.
+
+    After the tensors that ``suffixes`` name come the inputs of a finished call.
+    """
 
     def emit(signal: str, suffix: str, tensor: Tensor) -> None:
         torch.ops.lightning_probe.tap(tensor.detach(), token, signal, suffix)
 
-    if not in_transform():
-        step = traced.finish if finished else traced.start
-        step(id(token), list(zip(suffixes, tensors, strict=True)), signals, emit)
+    if in_transform():
+        return
+    named = list(zip(suffixes, tensors, strict=False))
+    if finished:
+        traced.finish(id(token), named, signals, emit, tensors)
+    else:
+        traced.start(id(token), named, signals, emit)
 
 
 def _tap(tensor: Tensor, token: Tensor, signal: str, suffix: str) -> None:

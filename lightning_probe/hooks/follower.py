@@ -1,5 +1,6 @@
 """Follows which module is running: to give each attention call its layer, and to tell evaluation from training."""
 
+import threading
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -11,13 +12,23 @@ from torch import Tensor, nn
 from lightning_probe.failures import Failures
 from lightning_probe.hooks.attention import AttentionTap
 from lightning_probe.hooks.select import Watched, unwrapped
+from lightning_probe.internals.torch import in_function_forward
 from lightning_probe.output.gallery import Gallery
+
+
+class _Stack(threading.local):
+    """The calls that a thread is in, and whether the outermost of them only evaluates."""
+
+    def __init__(self) -> None:
+        self.running: list[nn.Module] = []
+        self.evaluating = False
 
 
 class ModuleFollower:
     """Gathers one sample's attention figures, and hands the arguments of each outermost call to ``on_arguments``.
 
-    ``mixed`` says that evaluation may run while the follower is open, as in a plain loop, which announces none.
+    ``aside`` says when the model is being used for something other than the step. A plain loop announces nothing and
+    gives None: there, a call without gradients, or of a module that has left training mode, is taken for evaluation.
     """
 
     def __init__(
@@ -26,16 +37,15 @@ class ModuleFollower:
         attention: bool,
         gallery: Gallery | None,
         on_arguments: Callable[[Any], None],
-        mixed: bool,
+        aside: Callable[[], bool] | None,
         failures: Failures,
     ) -> None:
         self._names = {id(module): name for name, module in watched.modules.items()}
-        self._scope, self._gallery, self._on_arguments, self._mixed = watched.scope, gallery, on_arguments, mixed
+        self._scope, self._gallery, self._on_arguments, self._aside = watched.scope, gallery, on_arguments, aside
         self._model = watched.modules[""]
-        self._trains_in_train_mode = self._model.training
-        self._evaluating = False
+        self._in_train_mode = set() if aside else {id(module) for module in watched.modules.values() if module.training}
         self._tap = AttentionTap(self._add, failures) if attention else None
-        self._running: list[nn.Module] = []
+        self._stack = _Stack()
         self._heads: dict[str, Tensor] = {}
 
     def open(self) -> None:
@@ -45,35 +55,40 @@ class ModuleFollower:
 
     def close(self) -> None:
         """It ends."""
-        self._running.clear()
+        self._stack = _Stack()
         if self._tap is not None:
             self._tap.close()
 
-    def active(self) -> bool:
-        """Whether the calls now running count."""
-        left_train_mode = self._trains_in_train_mode and not self._model.training
-        return not (self._mixed and (left_train_mode or (self._evaluating and bool(self._running))))
+    def counts(self, gradient: bool = False) -> bool:
+        """Whether the calls now running count, or the gradients now arriving."""
+        if self._aside is not None:
+            return not self._aside()
+        if gradient:
+            return True
+        # Compiled code tells of no calls.
+        return not (self._stack.evaluating if self._stack.running else self._evaluates(self._model))
 
     def entering(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         """``module`` is called."""
-        outermost = not self._running
+        stack = self._stack
+        outermost = not stack.running
         if outermost and id(unwrapped(module)) not in self._names:
             return
-        self._running.append(module)
-        if outermost:
-            # Deeper down, a frozen backbone or a reentrant checkpoint runs without gradients while training.
-            self._evaluating = not torch.is_grad_enabled() and (not module.training or unwrapped(module) is self._model)
-            if self.active():
+        stack.running.append(module)
+        if outermost:  # Deeper down, a frozen backbone runs without gradients while training.
+            stack.evaluating = self._evaluates(unwrapped(module))
+            if self.counts():
                 self._on_arguments(args)
         if self._tap is not None:
             self._tap.entering(module)
 
     def leaving(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """``module`` returns. Calls inside it that raised never did."""
-        if any(module is running for running in reversed(self._running)):
+        running = self._stack.running
+        if any(module is other for other in reversed(running)):
             if self._tap is not None:
                 self._tap.leaving(module, args, kwargs)
-            while self._running.pop() is not module:
+            while running.pop() is not module:
                 pass
 
     def tensors(self) -> dict[Hashable, Tensor]:
@@ -84,9 +99,13 @@ class ModuleFollower:
         """The figures, as ``Part`` holds them."""
         return {(name, rank): arrays[name].astype(np.float64) for name in self._heads}
 
+    def _evaluates(self, module: nn.Module) -> bool:
+        left_train_mode = not module.training and id(module) in self._in_train_mode
+        return left_train_mode or not (torch.is_grad_enabled() or in_function_forward())
+
     def _add(self, entropy: Tensor, max_logit: Tensor, rows: Tensor | int, picture: Callable[[], Tensor]) -> None:
-        name = next((self._names[id(module)] for module in reversed(self._running) if id(module) in self._names), "")
-        if name not in self._scope or not self.active():
+        name = next((self._names[id(one)] for one in reversed(self._stack.running) if id(one) in self._names), "")
+        if name not in self._scope or not self.counts():
             return
         heads = torch.stack([entropy, torch.zeros_like(entropy) + rows, max_logit.to(entropy.dtype)])
         if name in self._heads and self._heads[name].shape != heads.shape:  # One module, two kinds of attention.

@@ -7,7 +7,7 @@ after it (``grad_output``). A tag holds no node or tensor, so it dies with the g
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -41,6 +41,8 @@ class Tag:
     Editing a view in place cuts the view's node out of the graph, and puts a ``CopySlices`` node on its base.
     ``window`` finds the tensor in the gradient that such a node gives the base. ``passed_on`` are the windows of the
     outputs that alias an input: what later edits give to those also flows through the module.
+    When several outputs of a compiled graph are views of one base, their gradients arrive at the base. They all
+    belong to a view that ``stands_for_base``.
     """
 
     report: Report
@@ -49,6 +51,7 @@ class Tag:
     window: Window | None
     is_view: bool
     passed_on: tuple[Window, ...] = ()
+    stands_for_base: bool = False
 
 
 class Entry(NamedTuple):
@@ -75,9 +78,14 @@ class GradientTags:
         self._leaves: list[Node] = []
         self._in_use = False
 
-    def tag_output(self, tensor: Tensor, report: Report) -> None:
-        """Report the gradient that ``tensor`` gets from everything that uses it from now on."""
-        self._tag(tensor, report, math.inf)
+    def tag_output(self, tensor: Tensor, report: Report, exposed: Sequence[Tensor] = ()) -> None:
+        """Report the gradient that ``tensor`` gets from everything that uses it from now on.
+
+        ``exposed`` are the call's inputs and outputs. If no other of them shares its base, only the view leads there.
+        """
+        _, tag = self._tag(tensor, report, math.inf)
+        if exposed and (base := view_base(tensor)) is not None:
+            tag.stands_for_base = all(other is tensor or _owner(other) is not base for other in exposed)
 
     def enter(self, tensor: Tensor, report: Report) -> Entry:
         """Report the gradient that ``tensor`` gets from the call that starts now and ends with ``leave``."""
@@ -183,7 +191,9 @@ def _share(tag: Tag, user: _Share, on_base: bool) -> _Share | None:
         return user
     if not (on_base or tag.passed_on) or tag.window is None or on_base != tag.is_view:
         return None
-    if user.node is None or user.slot != 0 or not user.node.name().endswith("CopySlices"):
+    if user.node is None:
+        return user._replace(cut=tag.window.of) if tag.stands_for_base else None
+    if user.slot != 0 or not user.node.name().endswith("CopySlices"):
         return None
     if inside:
         return user._replace(cut=tag.window.of)

@@ -10,7 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_probe.internals.torch import never_compiled_alone, wrap_autograd_engine
+from lightning_probe.hooks.sharing import Listeners
+from lightning_probe.internals.compiler import never_compiled_alone
+from lightning_probe.internals.torch import wrap_autograd_engine
 
 
 @dataclass
@@ -29,23 +31,13 @@ class Pass:
     cleanup: ExitStack = field(default_factory=ExitStack)
 
 
-_listeners: list[Callable[[Pass], None]] = []
+_listeners: Listeners[Callable[[Pass], None]] = Listeners(lambda: wrap_autograd_engine(_announcing))
 _running: list[Pass] = []  # Not per thread: on a GPU, autograd runs hooks in threads of its own.
-_unwrap = ExitStack()
 
 
 def listen(listener: Callable[[Pass], None]) -> Callable[[], None]:
     """Call ``listener`` before each pass, until the returned function is called."""
-    if not _listeners:
-        _unwrap.callback(wrap_autograd_engine(_announcing))
-    _listeners.append(listener)
-
-    def stop() -> None:
-        _listeners.remove(listener)
-        if not _listeners:
-            _unwrap.close()
-
-    return stop
+    return _listeners.add(listener)
 
 
 def in_training_pass() -> bool:
@@ -69,7 +61,7 @@ def _announcing(run_backward: Callable[..., Any]) -> Callable[..., Any]:
 @never_compiled_alone
 def _start(roots: Sequence[Any], gradients: Sequence[Tensor | None], accumulates: bool) -> Pass:
     current = Pass(roots, gradients, accumulates and all(outer.trains for outer in _running), bool(_running))
-    for listener in list(_listeners):
+    for listener in _listeners:
         listener(current)
     _running.append(current)
     return current

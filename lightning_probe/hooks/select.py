@@ -111,33 +111,31 @@ def is_composite(module: nn.Module) -> bool:
 
 
 def unregistered_modules(modules: dict[str, nn.Module]) -> tuple[str, ...]:
-    """The paths of modules with trainable parameters that the model holds only in plain lists, tuples and dicts."""
+    """The paths of trainable modules and parameters that the model holds only in plain lists, tuples and dicts."""
     candidates = [
         (f"{name}.{attribute}".lstrip(".") + path, found)
         for name, module in modules.items()
         for attribute, value in vars(module).items()
         if attribute not in _TORCH_ATTRIBUTES and isinstance(value, (list, tuple, dict))
-        for path, found in _modules_in(value)
+        for path, found in _parameters_in(value)
     ]
     if not candidates:
         return ()
     known = {id(parameter) for _, _, parameter in _parameters(modules)}
-    return tuple(
-        path for path, found in candidates if any(p.requires_grad and id(p) not in known for p in found.parameters())
-    )
+    return tuple(path for path, held in candidates if any(p.requires_grad and id(p) not in known for p in held))
 
 
-_TORCH_ATTRIBUTES = frozenset(vars(nn.Module())) | {"_hparams", "_hparams_initial"}
+_TORCH_ATTRIBUTES = frozenset(vars(nn.Module())) | {"_hparams", "_hparams_initial", "_flat_weights"}
 _MOST_ITEMS = 1000  # A longer list is data, and looking through it would slow every sample.
 
 
-def _modules_in(value: Any, depth: int = 0) -> Iterator[tuple[str, nn.Module]]:
+def _parameters_in(value: Any, depth: int = 0) -> Iterator[tuple[str, list[nn.Parameter]]]:
     if isinstance(value, (list, tuple, dict)) and depth < 2 and len(value) <= _MOST_ITEMS:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if isinstance(item, nn.Module):
-                yield f"[{key}]", item
+            if isinstance(item, nn.Module | nn.Parameter):
+                yield f"[{key}]", list(item.parameters()) if isinstance(item, nn.Module) else [item]
             else:
-                yield from ((f"[{key}]{path}", found) for path, found in _modules_in(item, depth + 1))
+                yield from ((f"[{key}]{path}", found) for path, found in _parameters_in(item, depth + 1))
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -170,12 +168,16 @@ def _parameters(modules: dict[str, nn.Module]) -> Iterator[tuple[str, str, nn.Pa
             yield f"{layer}.{name}" if layer else name, layer, parameter
 
 
-@lru_cache(maxsize=1024)
+def _per_class(test: Callable[[type], bool]) -> Callable[[type], bool]:
+    return lru_cache(maxsize=1024)(test)
+
+
+@_per_class
 def _is_metric(kind: type) -> bool:
     return issubclass(kind, (Metric, MetricCollection))
 
 
-@lru_cache(maxsize=1024)
+@_per_class
 def _is_passive(kind: type) -> bool:
     return issubclass(kind, _PASSIVE) or kind.__name__.endswith(("Loss", *_DROPOUT_NAMES)) or is_loss(kind)
 
@@ -234,8 +236,11 @@ def _no_match(argument: str, pattern: Pattern, modules: dict[str, nn.Module], pa
     if not isinstance(pattern, str):
         shown = getattr(pattern, "__name__", repr(pattern))
         return f"{argument}={shown} matches no layer. The model's layers are of the classes {', '.join(kinds)}."
-    if pattern in kinds:
-        return f"{argument}={pattern!r} matches no name. To select by class, pass the class or its import path."
+    if pattern.rpartition(".")[2] in kinds:
+        return (
+            f"{argument}={pattern!r} matches no name. To select by class, pass the class or its whole import path, "
+            "such as 'torch.nn.Linear'."
+        )
     names = [name for name in modules if name] + parameters
     endings = [name for name in names if fnmatchcase(name, f"*.{pattern}")]
     nearest = endings[:3] or difflib.get_close_matches(pattern, names, n=3, cutoff=0)

@@ -6,7 +6,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from lightning_probe.internals.torch import flat_shards, plain, shard_offsets
+from lightning_probe.internals.distributed import flat_shards, shard_offsets
+from lightning_probe.internals.torch import plain
 
 _flat = WeakTensorKeyDictionary()
 

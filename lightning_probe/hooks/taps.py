@@ -19,14 +19,20 @@ from torch import Tensor, nn
 from lightning_probe.failures import Failures
 from lightning_probe.hooks import compiled, passes
 from lightning_probe.hooks.calls import Calls
+from lightning_probe.hooks.sharing import Listeners
 from lightning_probe.hooks.tensors import float_tensors
+from lightning_probe.internals.compiler import (
+    around_exports,
+    never_compiled_alone,
+    permit_recompiling,
+    room_for_twin_graphs,
+)
 from lightning_probe.internals.torch import (
     add_forward_hooks,
-    doubled_recompile_limits,
+    add_last_hooks,
     has_forward_hooks,
     in_backward,
     in_transform,
-    never_compiled_alone,
     outdate_hookless_graphs,
     unobserved,
 )
@@ -35,7 +41,7 @@ from lightning_probe.internals.torch import (
 class Follower(Protocol):
     """Is told of every eager module call, and says whether the running ones count."""
 
-    def active(self) -> bool: ...
+    def counts(self, gradient: bool) -> bool: ...
 
     def entering(self, module: nn.Module, args: tuple[Any, ...]) -> None: ...
 
@@ -81,11 +87,10 @@ class Taps:
     def deliver(self, module: nn.Module, signal: str, suffix: str, tensor: Tensor, call: int = 0) -> None:
         """Pass a tensor on, unless it belongs to a recomputation or to an inner ``autograd.grad``."""
         name = self._names.get(id(module))
-        if signal.endswith("_grad"):
-            wanted = self.any_pass or passes.in_training_pass()
-        else:
-            wanted = not in_backward() and (self.follower is None or self.follower.active())
-        if wanted and name is not None and signal in self.signals:
+        gradient = signal.endswith("_grad")
+        wanted = (self.any_pass or passes.in_training_pass()) if gradient else not in_backward()
+        wanted = wanted and name is not None and signal in self.signals
+        if wanted and (self.follower is None or self.follower.counts(gradient)):
             with unobserved():
                 self._attempt(self._receive, signal, name, suffix, tensor, call)
 
@@ -96,7 +101,7 @@ class Taps:
 
     def follow(self, module: nn.Module, finished: bool, *arguments: Any) -> None:
         """Tell the follower of a call of any module."""
-        if self.follower is not None:
+        if self.follower is not None and not in_backward():
             self._attempt(self.follower.leaving if finished else self.follower.entering, module, *arguments)
 
     def on_pass(self, backward: passes.Pass) -> None:
@@ -127,6 +132,7 @@ class Taps:
 _open: list[Taps] = []
 _late: set[int] = set()
 _installed = ExitStack()
+_needing_room: Listeners[None] = Listeners(room_for_twin_graphs)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_open.clear)  # A loader's worker may start in mid-sample.
 
@@ -158,20 +164,22 @@ def _install() -> None:
         late = has_forward_hooks(module)
         if late:
             _late.add(id(module))
-            _installed.callback(add_forward_hooks(_before_late, _after_late, module))
+            _installed.callback(add_last_hooks(module, _late_hook))
         compiled.mark(module, tuple(sorted(signals)), late, _deliver)
         _installed.callback(compiled.unmark, module)
     _installed.callback(_late.clear)
     _installed.callback(compiled.traced.clear)
     _installed.callback(add_forward_hooks(_before, _after))
     _installed.callback(outdate_hookless_graphs())
+    _installed.callback(permit_recompiling())
+    _installed.callback(around_exports(suspended))
     _installed.callback(passes.listen(_on_pass))
 
 
 def allow_compilation() -> Callable[[], None]:
     """Make room for a sampled twin of each compiled graph, until the returned function is called."""
     warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
-    return doubled_recompile_limits()
+    return _needing_room.add(None)
 
 
 def _deliver(module: nn.Module, signal: str, suffix: str, tensor: Tensor) -> None:
@@ -188,7 +196,7 @@ def _on_pass(backward: passes.Pass) -> None:
 
 def _on_call(module: nn.Module, late: bool, finished: bool, value: Any, *arguments: Any) -> None:
     if torch.compiler.is_dynamo_compiling():
-        compiled.trace(module, late, finished, value)
+        compiled.trace(module, late, finished, value, arguments)
     elif not in_transform() and not torch.compiler.is_compiling():
         for taps in _open:
             if not late:
@@ -203,15 +211,20 @@ def _before(module: nn.Module, args: Any) -> None:
 
 
 @never_compiled_alone
-def _after(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-    _on_call(module, False, True, output, args, kwargs)
+def _after(module: nn.Module, args: Any, *rest: Any) -> None:
+    # A call on another thread gets no `kwargs` if it ends while the hook is being added or removed.
+    _on_call(module, False, True, rest[-1], args, rest[0] if len(rest) == 2 else {})
 
 
-@never_compiled_alone
-def _before_late(module: nn.Module, args: Any) -> None:
-    _on_call(module, True, False, args)
+class _LateHook:
+    """Sits in a module's own table, so it must become nothing in a copy. The module's mark then drops the entry."""
+
+    @never_compiled_alone
+    def __call__(self, module: nn.Module, args: Any, *rest: Any) -> None:
+        _on_call(module, True, bool(rest), rest[-1] if rest else args, args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
 
 
-@never_compiled_alone
-def _after_late(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-    _on_call(module, True, True, output)
+_late_hook = _LateHook()

@@ -64,6 +64,11 @@ def before_training_step(trainer: Any, action: Callable[[], None]) -> Callable[[
     return undo.close
 
 
+def in_side_hook(module: Any) -> bool:
+    """Whether an ``on_*`` hook is running, of a callback or of the module, and not a step or its backward pass."""
+    return (module._current_fx_name or "").startswith("on_")
+
+
 def takes_dataloader_iter(trainer: Any) -> bool:
     """Whether ``training_step`` fetches its own batches."""
     return type(trainer.fit_loop._data_fetcher).__name__ == "_DataLoaderIterDataFetcher"

@@ -1,23 +1,18 @@
-"""Private attributes of torch."""
+"""Private attributes of torch's tensors, modules, autograd and dispatcher."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-import torch._dynamo
 from torch import Tensor, nn
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch.autograd.graph import Node
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
-from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.nn.modules import module as module_globals
 from torch.utils._python_dispatch import _disable_current_modes
 
-F = TypeVar("F", bound=Callable[..., Any])
+from lightning_probe.internals.compiler import never_compiled_alone
 
 
 class unobserved:
@@ -42,6 +37,11 @@ class unobserved:
 def in_backward() -> bool:
     """Whether this thread is running a backward pass, where a module call is checkpointing's recomputation."""
     return torch._C._current_graph_task_id() != -1
+
+
+def in_function_forward() -> bool:
+    """Whether gradients are off only because an ``autograd.Function`` runs: a reentrant checkpoint, or a graph."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def in_transform() -> bool:
@@ -100,25 +100,40 @@ def wrap_autograd_engine(wrap: Callable[[Callable[..., Any]], Callable[..., Any]
 _HOOK_KEY = -0x70726F6265
 
 
-def add_forward_hooks(
-    before: Callable[..., None] | None, after: Callable[..., None], module: nn.Module | None = None
-) -> Callable[[], None]:
-    """Hook ``module`` after its other hooks, or else every module before them, until the returned function is called.
+def add_forward_hooks(before: Callable[..., None], after: Callable[..., None]) -> Callable[[], None]:
+    """Hook every module, ahead of its own hooks, until the returned function is called.
 
     The hooks are called as ``before(module, args)`` and ``after(module, args, kwargs, output)``.
     """
-    tables: list[Any]
-    if module is None:
-        g = module_globals
-        tables = [g._global_forward_pre_hooks, g._global_forward_hooks, g._global_forward_hooks_with_kwargs]
-    else:
-        tables = [module._forward_pre_hooks, module._forward_hooks, module._forward_hooks_with_kwargs]
+    g = module_globals
+    tables = g._global_forward_pre_hooks, g._global_forward_hooks, g._global_forward_hooks_with_kwargs
+    return _enter(tables, (before, after, True))
+
+
+def add_last_hooks(module: nn.Module, hook: Callable[..., None]) -> Callable[[], None]:
+    """Likewise hook one module, behind its own hooks, with one function for both calls."""
+    return _enter((module._forward_pre_hooks, module._forward_hooks), (hook, hook))
+
+
+def _enter(tables: tuple[Any, ...], entries: tuple[Any, ...]) -> Callable[[], None]:
     undo = ExitStack()
-    for table, entry in zip(tables, (before, after, True), strict=True):
-        if entry is not None:
-            table[_HOOK_KEY] = entry
-            undo.callback(table.pop, _HOOK_KEY, None)
+    for table, entry in zip(tables, entries, strict=True):
+        table[_HOOK_KEY] = entry
+        undo.callback(table.pop, _HOOK_KEY, None)
     return undo.close
+
+
+class _Removal:
+    def __init__(self, table: dict[int, Any]) -> None:
+        self._table = table
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict.pop, (self._table, _HOOK_KEY, None)
+
+
+def removals_in_copy(module: nn.Module) -> list[Any]:
+    """Objects that, when pickled or copied along with ``module``, take the last hooks out of the copy."""
+    return [_Removal(module._forward_pre_hooks), _Removal(module._forward_hooks)]
 
 
 _PRE_HOOKS = module_globals._global_forward_pre_hooks
@@ -160,70 +175,6 @@ def outdate_hookless_graphs() -> Callable[[], None]:
 def has_forward_hooks(module: nn.Module) -> bool:
     """Whether something may edit the module's arguments or its output."""
     return bool(module._forward_hooks or module._forward_pre_hooks)
-
-
-def never_compiled_alone(function: F, *, nor_its_calls: bool = True) -> F:
-    """Keep ``torch.compile`` from making a graph of ``function``, which it may still inline into the caller's graph."""
-    calls = _FrameAction.SKIP if nor_its_calls else _FrameAction.DEFAULT
-    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, calls))
-    return function
-
-
-def doubled_recompile_limits() -> Callable[[], None]:
-    """Allow each compiled function twice as many graphs, until the returned function is called."""
-    config = torch._dynamo.config
-    before = {name: getattr(config, name) for name in ("recompile_limit", "accumulated_recompile_limit")}
-    undo = ExitStack()
-    for name, limit in before.items():
-        setattr(config, name, 2 * limit)
-        undo.callback(setattr, config, name, limit)
-    return undo.close
-
-
-@torch.compiler.assume_constant_result
-def traced_graph_allows_effects() -> bool:
-    """While compiling: whether this is outside the bodies of ``torch.cond`` and its kind, which must be pure."""
-    tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.current_tracer
-    while tracer.parent is not None:
-        if "checkpoint" not in str(tracer.source_target):
-            return False
-        tracer = tracer.parent
-    return not torch.compiler.is_exporting()
-
-
-def loss_scale(scaler: Any) -> Tensor | None:
-    """The scaler's current scale, left on its device because ``get_scale()`` waits for it."""
-    return scaler._scale if scaler is not None and scaler.is_enabled() else None
-
-
-def is_unscaled(scaler: Any, optimizer: torch.optim.Optimizer) -> bool:
-    """Whether the scaler has already divided this optimizer's gradients."""
-    state = scaler._per_optimizer_states.get(id(optimizer))
-    return state is not None and state["stage"].name != "READY"
-
-
-def shard_offsets(tensor: DTensor) -> tuple[int, ...]:
-    """Where this rank's shard starts along each dimension."""
-    return compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1]
-
-
-def flat_shards(model: nn.Module) -> Iterator[tuple[Tensor, torch.Size, bool, Any]]:
-    """Each parameter under ``FullyShardedDataParallel``: its shape, whether it is split, and its replicas' group."""
-    for wrapper in model.modules():
-        if isinstance(wrapper, FullyShardedDataParallel) and (flat := wrapper._flat_param) is not None:
-            sharded = wrapper.sharding_strategy is not ShardingStrategy.NO_SHARD
-            parts = (
-                zip(flat._params, flat._shapes, strict=True)
-                if flat._params
-                else [(flat, flat._unpadded_unsharded_size)]
-            )
-            for parameter, shape in parts:
-                yield parameter, shape, sharded, getattr(wrapper, "_inter_node_pg", None)
-
-
-def default_store() -> torch.distributed.Store:
-    """The key-value store behind the default process group."""
-    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def foreach_norm(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:

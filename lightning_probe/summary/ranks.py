@@ -11,7 +11,7 @@ from torch import Tensor
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Ranks:
     """This process among the others. Every rank must make the same calls in the same order.
 
@@ -28,7 +28,13 @@ class Ranks:
         """The default process group, for a model on ``device``."""
         if model_group is not None and model_group.size() == 1:
             model_group = None
+        if "cpu:" in dist.get_backend_config():  # What is sent is on the host, and gloo sends nothing else.
+            device = torch.device("cpu")
         return cls(dist.get_rank(), dist.get_world_size(), device, model_group)
+
+    def leave(self) -> None:
+        """From now on act as the only process, and make no collective."""
+        self.rank, self.size, self.model_group = 0, 1, None
 
     @property
     def data_size(self) -> int:
@@ -48,20 +54,20 @@ class Ranks:
         """
         box: list[Any] = [None]
         for child in range(2 * self.rank + 1, min(2 * self.rank + 3, self.size)):
-            dist.recv_object_list(box, src=child)
+            dist.recv_object_list(box, src=child, device=self.device)
             value = combine(value, box[0])
         if self.rank == 0:
             return value
-        dist.send_object_list([value], dst=(self.rank - 1) // 2)
+        dist.send_object_list([value], dst=(self.rank - 1) // 2, device=self.device)
         return None
 
     def broadcast(self, value: T) -> T:
         """Rank 0's value."""
-        return _from_first(value, None) if self.size > 1 else value
+        return self._from_first(value, None) if self.size > 1 else value
 
     def broadcast_in_model_group(self, value: T) -> T:
         """The value of the first rank that sees the same batch."""
-        return _from_first(value, self.model_group) if self.model_group else value
+        return self._from_first(value, self.model_group) if self.model_group else value
 
     def sum(self, tensor: Tensor) -> Tensor:
         """The sum of ``tensor`` over the ranks."""
@@ -70,8 +76,7 @@ class Ranks:
             dist.all_reduce(tensor)
         return tensor
 
-
-def _from_first(value: T, group: "dist.ProcessGroup | None") -> T:
-    box = [value]
-    dist.broadcast_object_list(box, group=group, group_src=0)
-    return box[0]
+    def _from_first(self, value: T, group: "dist.ProcessGroup | None") -> T:
+        box = [value]
+        dist.broadcast_object_list(box, group=group, group_src=0, device=self.device)
+        return box[0]

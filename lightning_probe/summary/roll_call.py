@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from lightning_probe.failures import ProbeWarning
-from lightning_probe.internals.torch import default_store
+from lightning_probe.internals.distributed import default_store
 from lightning_probe.summary.ranks import Ranks
 
 PATIENCE = timedelta(seconds=120)
@@ -31,8 +31,9 @@ def find_ranks(model: nn.Module) -> tuple[Ranks, bool]:
             stacklevel=3,
         )
         return Ranks(), dist.get_rank() == 0
-    on_cpu = "nccl" not in dist.get_backend()
-    device = torch.device("cpu") if on_cpu else torch.device("cuda", torch.cuda.current_device())
+    # A loop need not have made its GPU the current one. Offloaded parameters do not say which it is.
+    devices = (parameter.device for parameter in model.parameters() if not parameter.is_cpu)
+    device = next(devices, None) or torch.accelerator.current_accelerator() or torch.device("cpu")
     return Ranks.of_world(device, _model_group(model)), dist.get_rank() == 0
 
 

@@ -9,6 +9,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.flop_counter import FlopCounterMode
 
+from lightning_probe.internals import optimizers
 from lightning_probe.internals import torch as private
 from tests.harness import hooks
 
@@ -79,9 +80,9 @@ def test_the_scaler_shows_its_scale_and_whether_it_has_unscaled():
     weight, scaler = nn.Parameter(torch.ones(())), torch.amp.GradScaler("cpu", init_scale=8)
     optimizer = torch.optim.SGD([weight])
     scaler.scale(weight).backward()
-    assert (private.loss_scale(scaler), private.is_unscaled(scaler, optimizer)) == (8, False)
+    assert (optimizers.loss_scale(scaler), optimizers.is_unscaled(scaler, optimizer)) == (8, False)
     scaler.unscale_(optimizer)
-    assert private.is_unscaled(scaler, optimizer)
+    assert optimizers.is_unscaled(scaler, optimizer)
 
 
 def test_modules():
@@ -92,3 +93,27 @@ def test_modules():
     with layer.register_forward_pre_hook(print):
         assert private.has_forward_hooks(layer)
     assert not private.has_forward_hooks(layer)
+
+
+def test_a_functions_forward_is_told_from_no_grad():
+    seen = []
+
+    def note(value):
+        seen.append(private.in_function_forward())
+        return value * 2
+
+    for context in torch.no_grad(), torch.inference_mode():
+        with context:
+            note(0)
+    torch.utils.checkpoint.checkpoint(note, torch.ones(1, requires_grad=True), use_reentrant=True)
+    assert seen == [False, False, True]
+
+
+def test_clipping_is_heard_before_it_scales():
+    weight, seen = nn.Parameter(torch.ones(())), []
+    weight.grad = torch.tensor(4.0)
+    stop = optimizers.listen_to_clipping(lambda: seen.append(weight.grad.item()))
+    nn.utils.clip_grad_norm_(weight, 2)
+    stop()
+    nn.utils.clip_grad_norm_(weight, 1)
+    assert (seen, round(weight.grad.item(), 3)) == ([4], 1)
