@@ -55,7 +55,8 @@ def _constant_suffices(outputs: Tensor, inputs: Tensor, targets: Tensor) -> Tens
 def _fault(kind: str, name: str, layers: str, build: Callable[[], Task], **options: Any) -> Case:
     """``layers`` are the names within the network, between spaces, that count as the right place."""
     names = [each for layer in layers.split(" ") for each in ([f"net.{layer}"] if layer else ["", "net"])]
-    return Case(name, build, kind, names, **{"intervals": QUICK} | options)
+    options.setdefault("intervals", QUICK)
+    return Case(name, build, kind, names, **options)
 
 
 nonfinite = partial(_fault, "nonfinite")
