@@ -221,7 +221,7 @@ class _LateHook:
 
     @never_compiled_alone
     def __call__(self, module: nn.Module, args: Any, *rest: Any) -> None:
-        _on_call(module, True, bool(rest), rest[-1] if rest else args, args)
+        _on_call(module, True, len(rest) > 0, rest[-1] if rest else args, args)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
