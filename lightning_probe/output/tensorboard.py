@@ -3,7 +3,6 @@
 import io
 import math
 import textwrap
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -118,8 +117,8 @@ class Board:
         return scalars
 
     def _add_histograms(self, summary: Summary, sample: Sample) -> None:
-        filled = sample.rows.counts[self._shown[sample.stage]].any(axis=1)
-        shown = list(compress(self._shown[sample.stage], filled))
+        chosen = np.array(self._shown[sample.stage], np.intp)
+        shown: list[int] = chosen[sample.rows.counts[chosen].any(axis=1)].tolist()
         exact = _buckets(sample.rows, shown)
         # Half the bytes: float32 wherever it tells the edges apart.
         with np.errstate(all="ignore"):

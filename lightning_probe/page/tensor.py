@@ -114,7 +114,7 @@ class _Tensor:
             self._line("1%", "p01", GREY, legendgroup="tails") | {"name": "1% and 99%"},
         ]
         bounds = [float(edges[0]), float(edges[-1])]
-        return _over_steps("<b>Values</b>: the bulk", data, axis(range=bounds, exponentformat="e"))
+        return _over_steps("<b>Values</b>: the bulk", data, axis(range=bounds, exponentformat="e"), left=66)
 
     def magnitudes(self, histograms: pd.DataFrame) -> Figure | None:
         """Histograms of the non-zero magnitudes on a logarithmic axis, which reaches every outlier."""

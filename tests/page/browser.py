@@ -70,6 +70,10 @@ def click_cell(frame, step, name, run=0):
         [step, name],
     )
     area = plot.locator(".xy .nsewdrag")
+    # Plotly clicks the point of its last label, which it updates late, and takes two quick clicks for a double one.
+    plot.page.mouse.move(0, 0)
+    plot.page.wait_for_timeout(plot.evaluate("plot => plot._context.doubleClickDelay"))
+    plot.evaluate("plot => Plotly.Fx.unhover(plot)")
     area.hover(position={"x": x, "y": y}, force=True)
     plot.locator(".hovertext").wait_for()
     area.click(position={"x": x, "y": y}, force=True)

@@ -116,7 +116,6 @@ def test_markup_in_names_shows_as_text(page, tmp_path):
     for name in names[2], "1":
         click_cell(page, 0, name)
         page.wait_for_function("name => document.querySelector('h2').firstChild.data === name", arg=name)
-        page.mouse.move(0, 0)
         click_cell(settled(page), 10, name)
         assert settled(page).text_content(".map .hovertext") == f"{name}\u00a0step 10{names[2]} 1"
     assert page.locator("main img, main a, main i").count() == 0
