@@ -1,8 +1,7 @@
 """Taps inside compiled code: an opaque operator that hands a tensor back to Python when the graph runs."""
 
 import operator
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ MARK = "_lightning_probe_mark"
 Deliver = Callable[[nn.Module, str, str, Tensor], None]
 
 traced = Calls()
-_receivers: dict[int, Callable[[str, str, Tensor], None]] = {}
+_receivers: dict[int, tuple[Deliver, nn.Module]] = {}
 
 
 class Mark:
@@ -31,23 +30,28 @@ class Mark:
     def __init__(self, module: nn.Module, signals: tuple[str, ...], late: bool, token: Tensor) -> None:
         self.signals, self.late, self.token = signals, late, token
         self.kind = type(module)  # Tells the layer from a wrapper that passes its attributes on.
-        self._removals = removals_in_copy(module) if late else []
+        self._removals = removals_in_copy(module) if late else ()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A model that is copied or saved in mid-batch holds nothing of ours: this becomes None.
         return operator.getitem, ([None, *self._removals], 0)
 
 
-def mark(module: nn.Module, signals: tuple[str, ...], late: bool, deliver: Deliver) -> None:
-    """Have compiled calls of ``module`` deliver ``signals``. A ``late`` one is tapped after its own hooks."""
-    token = torch.empty(1, dtype=torch.uint8, device="cpu")
-    _receivers[token.data_ptr()] = partial(deliver, module)
-    vars(module)[MARK] = Mark(module, signals, late, token)
+def mark(layers: Iterable[tuple[nn.Module, tuple[str, ...], bool]], deliver: Deliver) -> Callable[[], None]:
+    """Have compiled calls of each module deliver its signals, until the returned function is called.
+
+    The flag of a late module has it tapped after its own hooks.
+    """
+    for module, signals, late in layers:
+        token = torch.empty(1, dtype=torch.uint8, device="cpu")
+        _receivers[token.data_ptr()] = deliver, module
+        vars(module)[MARK] = Mark(module, signals, late, token)
+    return _unmark
 
 
-def unmark(module: nn.Module) -> None:
-    """Undo ``mark``."""
-    del _receivers[vars(module).pop(MARK).token.data_ptr()]
+def _unmark() -> None:
+    while _receivers:
+        vars(_receivers.popitem()[1][1]).pop(MARK, None)
 
 
 def trace(module: nn.Module, late: bool, finished: bool, value: Any, arguments: Any) -> None:
@@ -90,8 +94,9 @@ def _tap_call(
 
 
 def _tap(tensor: Tensor, token: Tensor, signal: str, suffix: str) -> None:
-    if receive := _receivers.get(token.data_ptr()):
-        receive(signal, suffix, tensor)
+    if found := _receivers.get(token.data_ptr()):
+        deliver, module = found
+        deliver(module, signal, suffix, tensor)
 
 
 _library = torch.library.Library("lightning_probe", "DEF")

@@ -15,12 +15,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
+from torch.utils.hooks import RemovableHandle
 
 from lightning_probe.hooks.passes import Pass
 from lightning_probe.internals.torch import is_traceable_wrapper, next_sequence_nr, sequence_nr, view_base
 
 Report = Callable[[Tensor], None]
-Guard = Callable[[Callable[..., None]], Callable[..., None]]
+Guard = Callable[..., Callable[..., None]]
+"""Like ``functools.partial``, but may also catch errors."""
 
 
 class Window(NamedTuple):
@@ -120,19 +122,22 @@ class GradientTags:
                 else:
                     whole.pop(tag, None)
                 shares.setdefault(tag, []).extend(mine)
+        # One callback for all, since each object that lasts through the pass hastens a full garbage collection.
+        handles: list[RemovableHandle] = []
+        backward.cleanup.callback(_remove_all, handles)
         for tag, terms in shares.items():
             # Autograd has the sum already, but `autograd.grad` does not run the nodes of its own inputs.
             if tag in whole and backward.trains:
                 node, output_nr = whole[tag]
-                backward.cleanup.callback(node.register_prehook(guard(partial(_report, tag, output_nr))).remove)
+                handles.append(node.register_prehook(guard(_report, tag, output_nr)))
                 continue
             total = _Sum(tag.report, len(terms))
             for term in terms:
-                add = guard(partial(total.add, term))
+                add = guard(total.add, term)
                 if term.node is None:
                     add(backward.gradients)
                 else:
-                    backward.cleanup.callback(term.node.register_hook(add).remove)
+                    handles.append(term.node.register_hook(add))
             backward.cleanup.callback(guard(total.flush))  # With `inputs=`, autograd leaves nodes out.
 
     def _tag(self, tensor: Tensor, report: Report, end: float) -> tuple[GradientEdge, Tag]:
@@ -207,6 +212,11 @@ def _through(outputs: tuple[Window, ...], window: Window, base_gradient: Tensor)
     for output in outputs:
         output.of(kept).copy_(output.of(base_gradient))
     return window.of(kept)
+
+
+def _remove_all(handles: list[RemovableHandle]) -> None:
+    for handle in handles:
+        handle.remove()
 
 
 def _report(tag: Tag, output_nr: int, gradients: tuple[Tensor | None, ...]) -> None:

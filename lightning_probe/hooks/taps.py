@@ -107,7 +107,7 @@ class Taps:
     def on_pass(self, backward: passes.Pass) -> None:
         """A backward pass starts."""
         if (backward.trains or self.any_pass) and any(signal.endswith("_grad") for signal in self.signals):
-            self._attempt(self._calls.tags.hook, backward, self._guarded)
+            self._attempt(self._calls.tags.hook, backward, partial(partial, self._attempt))
             if not backward.nested:
                 backward.cleanup.callback(self._calls.drop_unfinished)
 
@@ -115,9 +115,6 @@ class Taps:
         step = self._calls.finish if finished else self._calls.start
         with unobserved():
             step(id(module), float_tensors(value), self.signals, partial(self.deliver, module, call=next(self._count)))
-
-    def _guarded(self, hook: Callable[..., None]) -> Callable[..., None]:
-        return partial(self._attempt, hook)
 
     @never_compiled_alone
     def _attempt(self, function: Callable[..., None], *args: Any) -> None:
@@ -155,18 +152,16 @@ def _install() -> None:
     _installed.close()
     if not _open:
         return
-    wanted: dict[int, tuple[nn.Module, set[str]]] = {}
+    wanted: dict[nn.Module, tuple[str, ...]] = {}
     for taps in _open:
+        own = tuple(sorted(taps.signals))
         for module in taps.layers.values():
-            wanted.setdefault(id(module), (module, set()))[1].update(taps.signals)
-    for module, signals in wanted.values():
-        # Process-wide hooks run first, and a module's own may still change what it gets and what it returns.
-        late = has_forward_hooks(module)
-        if late:
-            _late.add(id(module))
-            _installed.callback(add_last_hooks(module, _late_hook))
-        compiled.mark(module, tuple(sorted(signals)), late, _deliver)
-        _installed.callback(compiled.unmark, module)
+            wanted[module] = tuple(sorted({*wanted[module], *own})) if module in wanted else own
+    # Process-wide hooks run first, and a module's own may still change what it gets and what it returns.
+    for module in filter(has_forward_hooks, wanted):
+        _late.add(id(module))
+        _installed.callback(add_last_hooks(module, _late_hook))
+    _installed.callback(compiled.mark(((one, signals, id(one) in _late) for one, signals in wanted.items()), _deliver))
     _installed.callback(_late.clear)
     _installed.callback(compiled.traced.clear)
     _installed.callback(add_forward_hooks(_before, _after))
@@ -189,7 +184,7 @@ def _deliver(module: nn.Module, signal: str, suffix: str, tensor: Tensor) -> Non
 
 def _on_pass(backward: passes.Pass) -> None:
     # Any pass: AOTAutograd traces the backward with `autograd.grad`, and `deliver` decides when the graph runs.
-    compiled.traced.tags.hook(backward, lambda hook: hook)
+    compiled.traced.tags.hook(backward, partial)
     for taps in _open:
         taps.on_pass(backward)
 
