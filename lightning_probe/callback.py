@@ -18,9 +18,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_probe.by_hand import ByHand, has_closure
+from lightning_probe.by_hand import ByHand
 from lightning_probe.diagnosis import Diagnosis
 from lightning_probe.failures import Failures
+from lightning_probe.hooks.stepping import updating
 from lightning_probe.internals import lightning as private
 from lightning_probe.options import Options
 from lightning_probe.output.destination import Destination, Place, say
@@ -99,8 +100,6 @@ class ActivationProbe(Options, pl.Callback, standalone.Callback):  # type: ignor
         if self._engine is not None:
             self._in_batch = True
             self._engine.begin_batch(private.logged_step(trainer), batch)
-            if self._by_hand is not None:
-                self._by_hand.forget()
             if self.watch and self._may_rerun(trainer):
                 rerun = private.training_step_again(trainer, batch, batch_idx, DummyLogger)
                 self._cancel = private.before_training_step(trainer, partial(self._engine.keep_batch, batch, rerun))
@@ -111,15 +110,13 @@ class ActivationProbe(Options, pl.Callback, standalone.Callback):  # type: ignor
     @override
     @torch.compiler.disable
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
-        if self._engine is not None:
+        if self._engine is not None and self._by_hand is None:
             self._engine.note_loss(loss)
 
     @override
     @torch.compiler.disable
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Optimizer) -> None:
-        if self._by_hand is not None and self._in_batch:
-            self._by_hand.before_step(optimizer)
-        elif self._engine is not None and self._in_batch:
+        if self._engine is not None and self._by_hand is None and self._in_batch:
             self._engine.read_gradients(optimizer)
             self._engine.before_step(optimizer)
 
@@ -133,6 +130,8 @@ class ActivationProbe(Options, pl.Callback, standalone.Callback):  # type: ignor
         if private.is_accumulating(trainer):
             self._engine.pause()
         else:
+            if self._by_hand is not None:
+                self._by_hand.end_step()
             self._engine.end_step()
             trainer.should_stop |= self._engine.should_stop
 
@@ -192,26 +191,18 @@ class ActivationProbe(Options, pl.Callback, standalone.Callback):  # type: ignor
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         training = Training(
             trainer.model,
-            lambda: trainer.optimizers,
+            lambda: [updating(optimizer) for optimizer in trainer.optimizers],
             _ranks(trainer),
             scaler,
-            automatic=module.automatic_optimization,
+            automatic=module.automatic_optimization and all(updating(one) is one for one in trainer.optimizers),
             aside=partial(private.in_side_hook, module),
             schedulers=lambda: [config.scheduler for config in trainer.lr_scheduler_configs],
         )
         self._engine = Engine(training, options, destination, self._failures)
         self._undo.callback(self._engine.close)
         if first_step is not None and not training.automatic:
-            self._by_hand = ByHand(self._engine, training)
+            self._by_hand = ByHand(self._engine, training, self._failures)
             self._undo.callback(self._by_hand.close)
-            for optimizer in trainer.optimizers:
-                self._undo.callback(optimizer.register_step_pre_hook(self._before_bare_step).remove)
-
-    @torch.compiler.disable
-    def _before_bare_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Lightning does not hear of a step under ``use_pl_optimizer=False``. Its own steps have a closure."""
-        if not has_closure(args, kwargs):
-            self.on_before_optimizer_step(None, None, optimizer)
 
     def _stop(self) -> None:
         self._engine, self._by_hand, self._in_batch = None, None, False
@@ -242,7 +233,7 @@ class ActivationProbe(Options, pl.Callback, standalone.Callback):  # type: ignor
         watchers = [probe for probe in trainer.callbacks if isinstance(probe, ActivationProbe) and probe.watch]
         return (
             watchers[:1] == [self]
-            and trainer.lightning_module.automatic_optimization
+            and self._by_hand is None
             and not isinstance(trainer.strategy, _SHARDING_STRATEGIES)
             and not private.takes_dataloader_iter(trainer)
         )

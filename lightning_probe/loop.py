@@ -7,18 +7,16 @@ from types import TracebackType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lightning_probe.arguments import some_of
-from lightning_probe.by_hand import ByHand, has_closure
+from lightning_probe.by_hand import ByHand
 from lightning_probe.diagnosis import Diagnosis
 from lightning_probe.failures import Failures
-from lightning_probe.hooks import passes, scalers
+from lightning_probe.hooks.stepping import updating
 from lightning_probe.internals.distributed import is_joined
 from lightning_probe.internals.lightning import fabric_scaler
-from lightning_probe.internals.optimizers import steps_under_way
 from lightning_probe.options import Options
 from lightning_probe.output.destination import Destination, Place
 from lightning_probe.probe import Engine, Training
@@ -47,7 +45,7 @@ class Probe:
 
     Args:
         model: The model, wrapped or not. Put several in an ``nn.ModuleDict``.
-        optimizer: One or several. The probe's step is the number of steps of whichever has taken most.
+        optimizer: One or several. A step ends when all have stepped, or those that step most often.
         log_dir: Where the run and its TensorBoard events go.
         scaler: The loop's ``GradScaler``. Fabric's is found without this.
         first_step: The number of the first step, when resuming.
@@ -79,13 +77,12 @@ class Probe:
         self._options.check(model)
         self._place = Place(os.fspath(log_dir))
         self._model = model
-        self._optimizers = [_bare(one) for one in given]
+        self._optimizers = [updating(one) for one in given]
         self._scaler = fabric_scaler(given[0]) if scaler is None else scaler
         self._failures = Failures()
         self._diagnosis = Diagnosis(self._options.rules, self._failures, self._options.ignore)
-        self._counts = dict.fromkeys(self._optimizers, first_step)
-        self._in_scaler = False
-        self._closures: dict[Optimizer, bool] = {}  # Those given a closure, and whether it has run.
+        self._stepped: set[Optimizer] = set()
+        self._pacing = set(self._optimizers)  # The step ends when these have all stepped.
         self._running: _Running | None = None
         self._undo = ExitStack()
         self.step = first_step
@@ -108,13 +105,8 @@ class Probe:
         with ExitStack() as undo:
             engine = Engine(training, options, destination, failures)
             undo.callback(engine.close)
-            by_hand = ByHand(engine, training, self._after_pass)
+            by_hand = ByHand(engine, training, failures, self._on_step, self._on_stepped)
             undo.callback(by_hand.close)
-            for optimizer in self._optimizers:
-                undo.callback(optimizer.register_step_pre_hook(self._on_step).remove)
-            # torch runs process-wide hooks after an optimizer's own, one of which reads the update.
-            undo.callback(register_optimizer_step_post_hook(self._on_stepped).remove)
-            undo.callback(scalers.listeners.add(self._in_scalers_step))
             engine.begin_batch(self.step)
             self._running, self._undo = _Running(engine, by_hand, ranks), undo.pop_all()
         return self
@@ -123,7 +115,7 @@ class Probe:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> bool:
         self._running = None
-        self._closures.clear()
+        self._stepped.clear()
         self._undo.close()
         return isinstance(error, _Stop) and error.args == (self,)
 
@@ -144,52 +136,21 @@ class Probe:
             engine.abandon_evaluation()
             engine.resume()
 
-    def _after_pass(self, backward: passes.Pass) -> None:
-        if self._running is None:
-            return
-        self._closures = {one: ran for one, ran in self._closures.items() if steps_under_way(one)}
-        if not any(self._closures.values()):  # LBFGS runs its closure many times, and the first one counts.
-            for root in backward.roots:
-                if isinstance(root, Tensor):
-                    self._running.engine.note_loss(root)
-            for optimizer in self._closures:
-                self._closures[optimizer] = True
-                self._running.by_hand.before_step(optimizer)
+    def _on_step(self, optimizer: Optimizer) -> None:
+        if self._running is not None and optimizer in self._stepped:  # It steps again, so the others are slower.
+            self._pacing = set(self._stepped)
+            self._end_step(self._running, optimizer)
 
-    @torch.compiler.disable
-    def _on_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._is_outermost(optimizer):
-            self._before_step(optimizer, has_closure(args, kwargs))
-
-    @torch.compiler.disable
-    def _on_stepped(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._is_outermost(optimizer):
-            self._after_step(optimizer)
-
-    def _is_outermost(self, optimizer: Optimizer) -> bool:
-        """A scaler's step calls the optimizer's, which may call its base's."""
-        return optimizer in self._counts and not self._in_scaler and steps_under_way(optimizer) < 2
-
-    def _before_step(self, optimizer: Optimizer, closure: bool = False) -> None:
-        if self._running is None:
-            return
-        if self._counts[optimizer] > self.step:  # It steps again before the others have, so they are not waited for.
+    def _on_stepped(self, optimizer: Optimizer) -> None:
+        self._stepped.add(optimizer)
+        if self._running is not None and self._stepped >= self._pacing:
             self._end_step(self._running)
-        if closure:
-            self._closures[optimizer] = False
-        else:
-            self._running.by_hand.before_step(optimizer)
 
-    def _after_step(self, optimizer: Optimizer) -> None:
-        if self._running is not None:
-            self._counts[optimizer] += 1
-            if self.step not in self._counts.values() and max(self._counts.values()) > self.step:
-                self._end_step(self._running)
-
-    def _end_step(self, running: _Running) -> None:
+    def _end_step(self, running: _Running, stepping: Optimizer | None = None) -> None:
         joined = self._mind_join(running)
+        running.by_hand.end_step(stepping)
         running.engine.end_step()
-        running.by_hand.forget()
+        self._stepped.clear()
         self.step += 1
         if running.engine.should_stop and not joined:
             self.stopped = True
@@ -206,28 +167,3 @@ class Probe:
                 "activations and loss alone, and stop_on has no effect."
             )
         return joined
-
-    @contextmanager
-    def _in_scalers_step(self, scaler: torch.amp.GradScaler, optimizer: Optimizer) -> Iterator[None]:
-        """A step that the scaler skips counts all the same."""
-        if (optimizer := _bare(optimizer)) not in self._counts:
-            yield
-            return
-        if scaler is not self._scaler:
-            self._failures.warn(
-                "lightning_probe was not given the GradScaler that steps this optimizer, so the loss and the "
-                "gradients that it records carry the loss scale. Pass it as Probe(..., scaler=scaler)."
-            )
-        self._before_step(optimizer)
-        self._in_scaler = True
-        try:
-            yield
-        finally:
-            self._in_scaler = False
-        self._after_step(optimizer)
-
-
-def _bare(optimizer: Any) -> Optimizer:
-    """The optimizer inside a wrapper such as Fabric's."""
-    inner = getattr(optimizer, "optimizer", None)
-    return _bare(inner) if isinstance(inner, Optimizer) else optimizer

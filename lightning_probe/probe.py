@@ -16,6 +16,7 @@ from lightning_probe.assembly import Assembly, with_totals
 from lightning_probe.failures import Failures
 from lightning_probe.hooks import shards, taps
 from lightning_probe.hooks.select import clean_name, unwrapped
+from lightning_probe.hooks.stepping import around_step
 from lightning_probe.internals.optimizers import loss_scale
 from lightning_probe.internals.torch import unobserved
 from lightning_probe.options import Options
@@ -34,7 +35,8 @@ from lightning_probe.trace.watch import Reading, Watch
 class Training:
     """What is being trained, and how.
 
-    An ``automatic`` loop steps its one optimizer at the end of each step. ``aside`` says when the model is run for
+    An ``automatic`` loop steps its one optimizer at the end of each step, and does not call ``after_step``.
+    ``aside`` says when the model is run for
     another purpose in mid-batch, if the loop knows. ``schedulers`` are kept out of a rerun's reach.
     """
 
@@ -74,7 +76,7 @@ class Engine:
         self._recording_due = False
         self._evaluation: tuple[Recording, StepReader] | None = None
         self._last_drawn: dict[str, int] = {}
-        self._undo = ExitStack()
+        self._step_hooks, self._undo = ExitStack(), ExitStack()
         self._undo.callback(taps.allow_compilation())
         with failures.guard("read how the model is sharded"):
             shards.note_flat_shards(training.wrapped)
@@ -102,7 +104,7 @@ class Engine:
     def read_gradients(self, optimizer: Optimizer) -> None:
         """The gradients are as ``optimizer`` will get them, but for clipping. A later call replaces this one."""
         index, scaler = self._index(optimizer), self._training.scaler
-        if index is None or index in self._stepped:
+        if index is None or index in self._stepped or self._step is None:
             return
         with unobserved():
             if self._watching:
@@ -114,7 +116,7 @@ class Engine:
 
     def before_step(self, optimizer: Optimizer) -> None:
         """``optimizer``, whose gradients have been read, is about to step. LBFGS says so many times a step."""
-        if (index := self._index(optimizer)) is None:
+        if (index := self._index(optimizer)) is None or self._step is None:
             return
         self._stepped.add(index)
         if self._in_use is not None and (self._trigger or index in self._awaited):
@@ -122,6 +124,12 @@ class Engine:
                 self._in_use[1].before_step(index, optimizer)
         if self._training.automatic:  # Now, while the weights are still those that a NaN came from.
             self._take_reading()
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        """It has stepped."""
+        if self._in_use is not None and (index := self._index(optimizer)) is not None:
+            with self._failures.guard("read the updates"), unobserved():
+                self._in_use[1].after_step(index, optimizer)
 
     def pause(self) -> None:
         """A batch ends: take the hooks off the model."""
@@ -155,8 +163,7 @@ class Engine:
     def abandon_step(self) -> None:
         """Forget the step under way."""
         self.pause()
-        if self._in_use is not None:
-            self._in_use[1].close()
+        self._step_hooks.close()
         self._tracer.end_step()
         self._step, self._in_use, self._reading, self._stepped = None, None, None, set()
 
@@ -205,6 +212,9 @@ class Engine:
         if self._recording_due:
             signals = tuple(signal for signal in self._options.signals if self._trigger or signal in PARAMETER_SIGNALS)
             self._in_use = self._record(step, "train", signals, draw=on_interval)
+            for optimizer in self._training.optimizers() if self._training.automatic else ():
+                with self._failures.guard("read the updates"):
+                    self._step_hooks.callback(around_step(optimizer, self.after_step))
 
     def _record(
         self, step: int, stage: str, signals: tuple[str, ...], *, draw: bool
@@ -219,7 +229,7 @@ class Engine:
                 training.model, options, signals, training.ranks, self._failures,
                 scaler=training.scaler, draw=draw, aside=aside,
             )  # fmt: skip
-            return recording, StepReader(recording, training.optimizers, training.scaler, self._failures)
+            return recording, StepReader(recording, training.optimizers, training.scaler)
         return None
 
     def _take_reading(self) -> None:

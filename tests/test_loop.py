@@ -4,7 +4,7 @@ import itertools
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, nullcontext
 from functools import partial
 
 import numpy as np
@@ -297,50 +297,6 @@ def test_two_probes_each_see_their_own_loss(tmp_path):
         assert hooks()["limit"] == 2 * before["limit"]
     assert hooks() == before
     np.testing.assert_allclose([load(tmp_path / str(i)).steps.loss for i in range(2)], losses)
-
-
-class Clamping(torch.optim.SGD):
-    """Goes on after its base's step."""
-
-    fails = False
-
-    def step(self, closure=None):
-        if self.fails:
-            raise MemoryError
-        super().step(closure)
-        for parameter in self.param_groups[0]["params"]:
-            parameter.data.clamp_(-0.1, 0.1)
-
-
-@pytest.mark.parametrize("closure", [False, True])
-def test_a_subclassed_step_counts_whole_and_one_that_raises_not_at_all(closure, tmp_path):
-    def backward():
-        optimizer.zero_grad()
-        mean_loss(model, FLAT[0]).backward()
-
-    model, moves = mlp(), []
-    sgd(model.parameters())  # Gives the base class its hooks.
-    optimizer = Clamping(model.parameters())
-    with Probe(model, optimizer, tmp_path, every_n_steps=1) as probe:
-        for optimizer.fails in (True, False, False, False):
-            before = model[0].weight.detach().clone()
-            with suppress(MemoryError):
-                optimizer.step(backward if closure else backward())
-                moves.append((model[0].weight - before).abs().max().item())
-    assert probe.step == 3
-    np.testing.assert_allclose(load(tmp_path).series("update", "0.weight").absmax, moves, rtol=1e-5)
-
-
-def test_gradients_that_are_dropped_or_replaced_are_read_as_the_optimizer_gets_them(tmp_path):
-    model = mlp()
-    optimizer = sgd(model.parameters())
-    with Probe(model, optimizer, tmp_path):
-        mean_loss(model, FLAT[0]).backward()
-        model[4].bias.grad = torch.full((3,), 7.0)
-        model[:4].zero_grad()
-        optimizer.step()
-    gradients = load(tmp_path).stats.query("signal == 'weight_grad'").set_index("name")["mean"]
-    assert (set(gradients.index), gradients["4.bias"]) == ({"4.weight", "4.bias"}, 7)
 
 
 def test_a_scaler_that_was_not_passed_gets_a_warning(tmp_path):

@@ -64,7 +64,7 @@ class ModuleFollower:
         if self._aside is not None:
             return not self._aside()
         if gradient:
-            return True
+            return not self._left_train_mode(self._model)
         # Compiled code tells of no calls.
         return not (self._stack.evaluating if self._stack.running else self._evaluates(self._model))
 
@@ -100,8 +100,10 @@ class ModuleFollower:
         return {(name, rank): arrays[name].astype(np.float64) for name in self._heads}
 
     def _evaluates(self, module: nn.Module) -> bool:
-        left_train_mode = not module.training and id(module) in self._in_train_mode
-        return left_train_mode or not (torch.is_grad_enabled() or in_function_forward())
+        return self._left_train_mode(module) or not (torch.is_grad_enabled() or in_function_forward())
+
+    def _left_train_mode(self, module: nn.Module) -> bool:
+        return not module.training and id(module) in self._in_train_mode
 
     def _add(self, entropy: Tensor, max_logit: Tensor, rows: Tensor | int, picture: Callable[[], Tensor]) -> None:
         name = next((self._names[id(one)] for one in reversed(self._stack.running) if id(one) in self._names), "")

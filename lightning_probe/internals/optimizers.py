@@ -26,6 +26,11 @@ def listen_to_clipping(listener: Callable[[], None]) -> Callable[[], None]:
 _STEP_FILE = torch.optim.Optimizer.profile_hook_step.__code__.co_filename
 
 
+def runs_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """False for a wrapper, such as Lookahead, that never called ``Optimizer.__init__``."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer) and getattr(optimizer.step, "hooked", False)
+
+
 def steps_under_way(optimizer: torch.optim.Optimizer) -> int:
     """How many calls of ``optimizer.step`` are running: two, when a subclass calls its base's.
 
