@@ -207,7 +207,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), help="for samples and memory")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
-    parser.add_argument("--rounds", type=int, default=9, help="timed steps for each rival; the slowest peers get fewer")
+    parser.add_argument("--rounds", type=int, default=31, help="timed steps for each rival; slow peers get fewer")
     parser.add_argument("--fit-steps", type=int, default=50, help="1000 measures the fit instead of projecting it")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):

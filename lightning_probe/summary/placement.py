@@ -41,7 +41,10 @@ class Placement:
         if self._ranks.size > 1:
             summaries, part.summaries, prints = part.summaries, Summaries(), {}
             with failures.guard("summarise a sample"):
-                prints = dict(zip(summaries.keys, summaries.fingerprints(), strict=True))
+                keys: list[Any] = summaries.keys
+                wanted = [key if key[0] == "batch" or key in self._unknown else None for key in keys]
+                compared = summaries.renamed(wanted)
+                prints = dict(zip(compared.keys, compared.fingerprints(), strict=True))
             first = self._ranks.broadcast_in_model_group({key: prints.get(key) for key in self._unknown})
             with failures.guard("summarise a sample"):
                 self._tell_shards_from_copies(prints, first)
@@ -58,9 +61,9 @@ class Placement:
 
     def _prepare(self, part: Part, summaries: Summaries, prints: dict[Any, Hashable]) -> None:
         part.batch = tuple(value for key, value in prints.items() if key[0] == "batch") or None
-        summaries = summaries.renamed([None if key[0] == "batch" else key for key in prints])
         keys: list[Any] = summaries.keys
-        counted = [self._counted.get(key, True) for key in keys]
+        summaries = summaries.renamed([None if key[0] == "batch" else key for key in keys])
+        counted = [self._counted.get(key, True) for key in keys if key[0] != "batch"]
         part.summaries = summaries.on_rank(self._ranks.rank, counted, self._offsets)
 
 
