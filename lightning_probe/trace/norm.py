@@ -11,7 +11,8 @@ from lightning_probe.hooks.shards import is_spread, local_part, summed
 from lightning_probe.internals.torch import foreach_norm, unobserved
 
 _SMALL = 1 << 14  # Below this, a call from Python costs more than reading the tensor.
-_CHUNK = 1 << 18  # Bounds both a float32 sum's rounding error and the temporary for a narrower type.
+_ROW = 1 << 11
+_ROWS_WIDENED = 1 << 9  # Bounds the temporary for a narrower type.
 _TRUSTED = (1e-24, 1e38)  # Outside this range, float32 squares may have underflowed or overflowed.
 _HUGE = 1e290  # Stands for a square that even float64 cannot hold, and can still be summed.
 
@@ -66,27 +67,28 @@ def _on_accelerator(gradients: list[Tensor]) -> Tensor:
 
 
 def _on_cpu(gradients: list[Tensor]) -> Tensor:
-    dtype = torch.promote_types(gradients[0].dtype, torch.float32)
-    small = [gradient for gradient in gradients if gradient.numel() <= _SMALL]
-    norms = iter(foreach_norm(small, dtype) if small else ())
-    each = [next(norms) if gradient.numel() <= _SMALL else _dot(gradient, dtype).sqrt() for gradient in gradients]
-    squares = torch.stack(each).double().square()
+    squares = _squares(gradients, torch.promote_types(gradients[0].dtype, torch.float32))
     if _TRUSTED[0] < squares.sum().item() < _TRUSTED[1]:
         return squares
-    return torch.stack([_carefully(gradient) for gradient in gradients])
+    squares = _squares(gradients, torch.float64)
+    for square, gradient in zip(squares, gradients, strict=True):
+        if square > _HUGE and gradient.isfinite().all():
+            square.fill_(_HUGE)
+    return squares
 
 
-def _carefully(gradient: Tensor) -> Tensor:
-    square = _dot(gradient, torch.float64)
-    return square.fill_(_HUGE) if square > _HUGE and gradient.isfinite().all() else square
+def _squares(gradients: list[Tensor], dtype: torch.dtype) -> Tensor:
+    short = [gradient if gradient.numel() <= _SMALL else _row_norms(gradient, dtype) for gradient in gradients]
+    return torch.stack(foreach_norm(short, dtype)).double().square()
 
 
-def _dot(gradient: Tensor, dtype: torch.dtype) -> Tensor:
-    """The sum of squares by BLAS, which unlike ``norm`` uses every thread on one tensor."""
+def _row_norms(gradient: Tensor, dtype: torch.dtype) -> Tensor:
+    """A short vector with the same norm. Rows use every thread, and keep a float32 sum's rounding error small."""
     if not gradient.is_contiguous():  # Channels-last flattens without a copy in the order of its strides.
         gradient = gradient.permute(sorted(range(gradient.dim()), key=gradient.stride, reverse=True))
     flat = gradient.reshape(-1)
-    if len(flat) <= _CHUNK:
-        flat = flat.to(dtype)
-        return torch.dot(flat, flat)
-    return torch.stack([_dot(chunk, dtype) for chunk in flat.split(_CHUNK)]).sum()
+    rest = flat.numel() % _ROW
+    if not rest and gradient.dtype is dtype:
+        return torch.linalg.vector_norm(flat.view(-1, _ROW), dim=1)
+    chunks = flat[rest:].view(-1, _ROW).split(_ROWS_WIDENED)
+    return torch.cat([flat[:rest].to(dtype), *(torch.linalg.vector_norm(c, dim=1, dtype=dtype) for c in chunks)])
