@@ -1,8 +1,8 @@
 """Quantiles and histograms of many tensors at once, from their subsets and their exact counts and extremes."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,32 +11,29 @@ from numpy.typing import NDArray
 from lightning_probe.store.sample import BULK_BINS, OCTAVES
 from lightning_probe.summary.summaries import Values, marks_for
 from lightning_probe.summary.table import Table
+from lightning_probe.summary.threads import run_all
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 
-_LONG = 2048
-_VALUES_A_THREAD = 200_000
+_VALUES_A_TASK = 1 << 17
+_SPARE = 2  # Room for the extremes, behind even an empty subset.
 
 
 class Distributions:
     """Sorted subsets laid end to end. Attributes are columns, ``[rows, 1]``, to broadcast against several queries."""
 
-    def __init__(self, table: Table, subsets: Sequence[Values], threads: int = 1) -> None:
+    def __init__(self, table: Table, subsets: Sequence[Values]) -> None:
         self._finite, self._zeros, self._factor = (table[name][:, None] for name in ("finite", "zeros", "factor"))
         self._nonzero = self._finite - self._zeros
         self._min, self._max = (np.where(self._finite > 0, table[name][:, None], 0) for name in ("min", "max"))
-        spare = np.zeros(2, np.float32)
-        self._values = np.concatenate([part for subset in subsets for part in (subset, spare)])
-        starts = np.cumsum([0] + [len(subset) + 2 for subset in subsets])
-        self._starts = starts[:-1, None]
-        self._rows = [self._values[start : stop - 2] for start, stop in pairwise(starts.tolist())]
-        _sort(self._rows, threads)
+        self._values, starts, self._rows = _sorted(subsets)
+        self._starts = starts[:, None]
         marks = marks_for(self._values.dtype)
         found = np.array([values.searchsorted(marks) for values in self._rows])
         # Where the subset has met no finite non-zero value, the extremes may be some.
         for row in np.flatnonzero((found[:, 0] == found[:, 1]) & (found[:, 2] == found[:, 3])):
-            values = self._rows[row] = self._values[starts[row] : starts[row] + 2]
+            values = self._rows[row] = self._values[starts[row] : starts[row] + _SPARE]
             values[:] = self._min[row, 0] / self._factor[row, 0], self._max[row, 0] / self._factor[row, 0]
             found[row] = values.searchsorted(marks)
         self._first, zero, positive, last = found.T[:, :, None]
@@ -102,17 +99,33 @@ class Distributions:
         return np.clip(found - self._first - self._gap * (narrow > 0), 0, self._size)
 
 
-def _sort(rows: Sequence[Values], threads: int) -> None:
-    """Sort each in place. NumPy lets other threads run meanwhile, which pays for long ones."""
+def _sorted(subsets: Sequence[Values]) -> tuple[Values, Integers, list[Values]]:
+    """One array with a sorted copy of each subset, where each starts, and a view of each.
 
-    def sort_each(some: Sequence[Values]) -> None:
-        for values in some:
-            values.sort()
+    Those of one length lie together, to be copied and sorted in a few calls.
+    """
+    by_length = defaultdict(list)
+    for row, subset in enumerate(subsets):
+        by_length[len(subset)].append(row)
+    size = sum(len(rows) * (length + _SPARE) for length, rows in by_length.items())
+    values = np.empty(size, np.result_type(*{subset.dtype for subset in subsets}))
+    starts, views, tasks, at = np.empty(len(subsets), np.int64), list(subsets), [], 0
+    for length, rows in by_length.items():
+        step = length + _SPARE
+        block = values[at : at + len(rows) * step].reshape(-1, step)
+        block[:, length:] = 0
+        starts[rows] = at + step * np.arange(len(rows))
+        at += block.size
+        for row, view in zip(rows, block[:, :length], strict=True):
+            views[row] = view
+        few = max(1, _VALUES_A_TASK // step)
+        for first in range(0, len(rows), few):
+            some = [subsets[row] for row in rows[first : first + few]]
+            tasks.append(partial(_sort_into, block[first : first + few, :length], some))
+    run_all(tasks)
+    return values, starts, views
 
-    long = [values for values in rows if len(values) >= _LONG]
-    threads = max(1, min(threads, sum(map(len, long)) // _VALUES_A_THREAD))
-    with ThreadPoolExecutor(threads) as pool:
-        others = pool.map(sort_each, [long[thread::threads] for thread in range(1, threads)])
-        sort_each(long[::threads])
-        list(others)
-    sort_each([values for values in rows if len(values) < _LONG])
+
+def _sort_into(block: Values, subsets: list[Values]) -> None:
+    block[:] = subsets
+    block.sort()

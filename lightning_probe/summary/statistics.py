@@ -6,7 +6,6 @@ from itertools import pairwise
 from typing import Any, cast
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from lightning_probe.store.sample import BULK_BINS, OCTAVES, Key, Rows
@@ -35,7 +34,7 @@ def statistics(summaries: Summaries) -> Rows:
     batch = np.cumsum([len(subset) for subset in summaries.subsets]) // _VALUES_AT_ONCE
     with np.errstate(all="ignore"):
         for start, stop in pairwise([*np.flatnonzero(np.diff(batch, prepend=-1)), size]):
-            distributions = Distributions(table[start:stop], summaries.subsets[start:stop], torch.get_num_threads())
+            distributions = Distributions(table[start:stop], summaries.subsets[start:stop])
             quantiles[start:stop] = distributions.quantiles(list(QUANTILES.values()))
             bulk[start:stop], counts[start:stop], octaves[start:stop] = distributions.histograms()
         stats = _exact(table) | dict(zip(QUANTILES, quantiles.T.copy(), strict=True))

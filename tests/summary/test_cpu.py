@@ -40,7 +40,7 @@ def test_the_bits_do_not_depend_on_the_number_of_threads(set_threads, unit_dim):
 
 @linux_only
 def test_it_finds_the_threads_of_torch():
-    assert all(cpu._openmp())
+    assert all(cpu.openmp())
 
 
 def test_several_threads_can_add_at_once(set_threads):

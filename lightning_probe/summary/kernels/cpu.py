@@ -4,7 +4,6 @@ import ctypes
 import threading
 from array import array
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numba
@@ -14,6 +13,7 @@ import torch
 from lightning_probe.summary.formulas import scramble
 from lightning_probe.summary.kernels import cpu_code, lanes
 from lightning_probe.summary.tally import SUBSET, Fold
+from lightning_probe.summary.threads import openmp
 
 DTYPES = {
     torch.float32: lanes.FLOAT32,
@@ -40,7 +40,7 @@ class Kernel:
         self._scan, self._fold = _compile(cpu_code.scan, precision), _compile(cpu_code.fold, precision)
         self._run = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._fold.address)
         self._first_bits = scramble(np.arange(SUBSET, dtype=np.int64), 0).astype(np.uint32)
-        self._openmp = _openmp()
+        self._openmp = openmp()
         self._addresses = self._first_bits.ctypes.data, self._scan.address, *self._openmp
         self._scratch = _Scratch()
 
@@ -71,17 +71,3 @@ def _compile(function: Callable[[Any], None], precision: Any) -> Any:
         return numba.cfunc(signature, cache=True, error_model="numpy")(function)
     except (OSError, RuntimeError):  # There is nowhere to write the cache.
         return numba.cfunc(signature, error_model="numpy")(function)
-
-
-def _openmp() -> tuple[int, ...]:
-    """The addresses of the OpenMP functions that torch uses, or zeros where it has none and one thread must do.
-
-    A pool of Numba's own would compete with torch's, whose threads spin after each operator, and each of Numba's
-    threading layers either breaks forked loaders, breaks calls from two threads, or needs another package.
-    """
-    try:
-        library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
-        functions = library.GOMP_parallel, library.omp_get_thread_num, library.omp_get_num_threads
-    except (OSError, AttributeError):
-        return 0, 0, 0
-    return tuple(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)
