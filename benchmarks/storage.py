@@ -1,4 +1,4 @@
-"""What a long run costs on disk, how fast it loads, and what pictures add to a step.
+"""What a long run costs on disk, and how fast it loads.
 
 python benchmarks/storage.py [--samples 2000]
 """
@@ -53,30 +53,17 @@ def shown(times: np.ndarray) -> str:
     return f"{1e3 * times[0]:,.0f} ms ({1e3 * times[1]:,.0f} ms CPU)"
 
 
-def picture_costs(root: Path, rounds: int = 12) -> tuple[list[Row], dict[tuple[str, str], bytes]]:
-    """Sampled steps of ResNet-18 on a photograph, with and without pictures in turn."""
+def real_pictures(log_dir: Path) -> dict[tuple[str, str], bytes]:
+    """Those of ResNet-18 on a photograph."""
     photo = torch.tensor(load_sample_image("china.jpg")).permute(2, 0, 1)[None] / 255
     batch = nn.functional.interpolate(photo, (96, 96), mode="area").repeat(32, 1, 1, 1)
     batch = batch + 0.02 * torch.randn_like(batch)
     model, labels = resnet18(), torch.arange(32)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-
-    def step(log_dir: Path, images: bool) -> None:
-        with Probe(model, optimizer, log_dir=log_dir, images=images):
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(model(batch), labels).backward()
-            optimizer.step()
-
-    added = []
-    for turn in range(rounds + 1):
-        drawn, plain = root / f"drawn{turn}", root / f"plain{turn}"
-        added.append(seconds(partial(step, drawn, True)) - seconds(partial(step, plain, False)))
-    stored = load(drawn).images()
-    rows = [
-        ("Time that pictures add to a step of ResNet-18", shown(np.median(added[1:], axis=0)), "150 ms"),
-        ("Bytes that they add, in both logs", f"{1e3 * (megabytes(drawn) - megabytes(plain)):.0f} KB", "500 KB"),
-    ]
-    return rows, {(row.kind, row.name): row.png for row in stored.itertuples()}
+    with Probe(model, optimizer, log_dir=log_dir):
+        nn.functional.cross_entropy(model(batch), labels).backward()
+        optimizer.step()
+    return {(row.kind, row.name): row.png for row in load(log_dir).images().itertuples()}
 
 
 def real_sample(log_dir: Path) -> Sample:
@@ -162,8 +149,7 @@ def main() -> None:
     seed_everything(0, verbose=False)
     with tempfile.TemporaryDirectory() as directory:
         root = Path(directory)
-        rows, pictures = picture_costs(root)
-        rows += long_run(root / "long", real_sample(root / "short"), pictures, count)
+        rows = long_run(root / "long", real_sample(root / "short"), real_pictures(root / "pictures"), count)
         rows += reading(root / "long", root / "short")
     print("| | Measured | Target |\n|---|---|---|")
     for row in rows:
