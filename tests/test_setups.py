@@ -258,6 +258,7 @@ def test_a_model_built_in_configure_model(tmp_path):
     assert names(run, "activation") == {"net.0", "net.2", "net.4"}
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_part_is_one_layer(tmp_path):
     def make(script=torch.jit.script):
         return nn.Sequential(linear(), script(nn.Sequential(linear(), nn.Tanh())))

@@ -203,8 +203,8 @@ def _finish_units(
 ) -> None:
     lows = buffer + HEADER_BYTES * 8 // buffer.dtype.element_ty.primitive_bitwidth
     unit = block * 128 + tl.arange(0, 128)
-    low = tl.load(lows + unit, (unit < width) & (seen > 0), other=INFINITY)
-    high = tl.load(lows + width + unit, (unit < width) & (seen > 0), other=-INFINITY)
+    old = unit < tl.where(seen > 0, width, 0)  # The interpreter cannot broadcast a scalar comparison into a mask.
+    low, high = tl.load(lows + unit, old, other=INFINITY), tl.load(lows + width + unit, old, other=-INFINITY)
     start = splits * 0
     while start < splits:
         split = start + tl.arange(0, 32)[:, None]
