@@ -106,7 +106,7 @@ class ActivationProbe(Options, pl.Callback, standalone.Callback):  # type: ignor
             else:
                 self._engine.keep_batch(batch, None)
 
-    # Under manual optimisation these two are called from `training_step`, which may be compiled.
+    # Under manual optimisation `ByHand` does their job. They are still called, from a step that may be compiled.
     @override
     @torch.compiler.disable
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:

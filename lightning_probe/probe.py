@@ -36,8 +36,8 @@ class Training:
     """What is being trained, and how.
 
     An ``automatic`` loop steps its one optimizer at the end of each step, and does not call ``after_step``.
-    ``aside`` says when the model is run for
-    another purpose in mid-batch, if the loop knows. ``schedulers`` are kept out of a rerun's reach.
+    ``aside`` says when the model is run for another purpose in mid-batch, if the loop knows. ``schedulers`` are
+    kept out of a rerun's reach.
     """
 
     wrapped: nn.Module
