@@ -81,7 +81,7 @@ def gradients_explode_with_depth(history: History) -> Suspicion | None:
         f"The gradient grows {growth:.2g} times on its way back from {names[-1]} to {names[0]}.",
         "Add residual connections, use fewer layers or start with smaller weights. A deep stack of normalised layers "
         "without skip connections does this.",
-        {"growth": growth},
+        {"gradient_growth": growth},
     )
 
 

@@ -86,7 +86,7 @@ def evidence(finding: Finding) -> list[tuple[str, str]]:
     """The signals and statistics that show a finding, best first."""
     if finding.kind == "precision_risk" and "zero_frac" in finding.details:  # Underflow, and not overflow.
         return [("activation_grad", "zero_frac")]
-    if finding.kind == "exploding" and finding.message.startswith("The gradient"):
+    if finding.kind == "exploding" and "gradient_growth" in finding.details:
         return _GRADIENTS
     if finding.kind == "nonfinite" and finding.details.get("phase") == "backward":
         return _GRADIENTS
